@@ -1,0 +1,118 @@
+"""Turns each kind of model that we accept into an ATen graph of our own."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+
+from . import _ops
+from ._aliases import find_state
+from ._control_flow import IS_BODY, ControlFlow, control_flow_in, inputs_of
+from ._export import export_dynamic
+from ._masks import EXAMPLE_MAGNITUDE, magnitude
+from ._nodes import arguments, attribute, op_name, value_of, written_inputs
+from ._torch_private import (
+    float_script_to_program,
+    is_quantized_script,
+)
+from ._trees import leaves
+
+Model = ExportedProgram | nn.Module
+ExampleInputs = tuple[Any, ...] | list[Any] | Tensor
+
+
+def to_program(model: Model, example_inputs: ExampleInputs | None) -> ExportedProgram:
+    if isinstance(model, ExportedProgram):
+        if example_inputs is not None:
+            raise ValueError("an ExportedProgram has its own example inputs: leave example_inputs out")
+        return model
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an ExportedProgram or an nn.Module, not {type(model).__name__}")
+    if example_inputs is None:
+        raise ValueError(f"a {type(model).__name__} must be exported first: pass example_inputs=(x, ...)")
+    if not isinstance(example_inputs, tuple | list | Tensor):
+        raise TypeError(
+            f"example_inputs must be a tuple of positional arguments, not {type(example_inputs).__name__}"
+        )
+    args = (example_inputs,) if isinstance(example_inputs, Tensor) else tuple(example_inputs)
+    is_script = isinstance(model, torch.jit.ScriptModule)
+    if is_script and not hasattr(model, "forward"):
+        raise ValueError("this TorchScript module has no forward method")
+    if isinstance(model, torch.jit.ScriptModule) and is_quantized_script(model):
+        raise ValueError("this TorchScript module is already quantized: pass the float one")
+    try:
+        with torch.no_grad():
+            if isinstance(model, torch.jit.ScriptModule):
+                return float_script_to_program(model, args)
+            return export_dynamic(model, args)
+    except Exception as error:
+        raise ValueError(f"the model could not be exported with these example inputs: {error}") from error
+
+
+def functionalize(program: ExportedProgram) -> ExportedProgram:
+    """Leaves no write but the final ones to inputs and buffers, and no layer inside a grad-mode wrapper."""
+
+    def needs_it(node: Node) -> bool:
+        if op_name(node) in _ops.BATCH_NORM:  # Its schema does not admit that it updates statistics.
+            return bool(arguments(node).get("training"))
+        wraps_a_graph = any(isinstance(value_of(source), GraphModule) for source in node.all_input_nodes)
+        return bool(written_inputs(node)) or (wraps_a_graph and ControlFlow.of(node) is None)
+
+    if not any(map(needs_it, all_nodes(program.graph_module))):
+        return program
+    with torch.no_grad():
+        return program.run_decompositions({})
+
+
+def all_nodes(model: nn.Module) -> Iterator[Node]:
+    for module in model.modules():
+        if isinstance(module, GraphModule):
+            yield from module.graph.nodes
+
+
+def working_copy(model: ExportedProgram | GraphModule, *, copy_tensors: bool) -> GraphModule:
+    """A graph that is ours to edit, in which each body holds the stored tensors that it uses."""
+    is_program = isinstance(model, ExportedProgram)
+    source = model.module() if isinstance(model, ExportedProgram) else model
+    module = _copy(source, {} if copy_tensors else None)
+    if is_program and model.example_inputs:
+        for placeholder, example in zip(inputs_of(module), leaves(model.example_inputs), strict=False):
+            if type(example) is Tensor and example.is_floating_point():
+                placeholder.meta[EXAMPLE_MAGNITUDE] = magnitude(example)
+    _sink_stored_operands(module)
+    return module
+
+
+def _copy(module: GraphModule, copies: dict[int, Tensor] | None) -> GraphModule:
+    attributes = {}
+    for node in module.graph.nodes:
+        if node.op not in ("get_attr", "call_module"):
+            continue
+        value = attribute(node)
+        if isinstance(value, GraphModule):
+            value = _copy(value, copies)
+            value.meta[IS_BODY] = True
+        elif isinstance(value, Tensor) and copies is not None:
+            if id(value) not in copies:
+                # With gradients, control flow would trace its bodies, observers and all, at every call.
+                clone = value.detach().clone()
+                copies[id(value)] = nn.Parameter(clone, False) if isinstance(value, nn.Parameter) else clone
+            value = copies[id(value)]
+        attributes[node.target] = value
+    result = GraphModule(attributes, copy.deepcopy(module.graph))
+    result.meta.update(module.meta)
+    return result
+
+
+def _sink_stored_operands(module: GraphModule) -> None:
+    for control in control_flow_in(module):
+        control.sink_stored_operands(find_state(module))
+        for inner in control.graphs:
+            _sink_stored_operands(inner)
+    module.recompile()
