@@ -1,0 +1,27 @@
+# Defines jitquant::libtorch. find_package(Torch) is avoided: with a CUDA wheel it demands a CUDA toolkit.
+set(JITQUANT_TORCH_DIR "" CACHE PATH "A libtorch folder, or the folder of the Python package torch")
+if(NOT JITQUANT_TORCH_DIR)
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c
+            "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
+    OUTPUT_VARIABLE JITQUANT_TORCH_DIR OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+endif()
+if(NOT EXISTS "${JITQUANT_TORCH_DIR}/include/torch/csrc/jit/ir/ir.h")
+  message(FATAL_ERROR "libtorch was not found: install torch, or set JITQUANT_TORCH_DIR")
+endif()
+
+function(jitquant_torch_library variable name)
+  set(${variable}
+      "${JITQUANT_TORCH_DIR}/lib/${CMAKE_SHARED_LIBRARY_PREFIX}${name}${CMAKE_SHARED_LIBRARY_SUFFIX}"
+      PARENT_SCOPE)
+endfunction()
+jitquant_torch_library(torch_cpu_library torch_cpu)
+jitquant_torch_library(c10_library c10)
+
+add_library(jitquant_libtorch INTERFACE)
+add_library(jitquant::libtorch ALIAS jitquant_libtorch)
+target_include_directories(jitquant_libtorch SYSTEM INTERFACE "${JITQUANT_TORCH_DIR}/include"
+                           "${JITQUANT_TORCH_DIR}/include/torch/csrc/api/include")
+target_link_libraries(jitquant_libtorch INTERFACE "${torch_cpu_library}" "${c10_library}")
+target_compile_features(jitquant_libtorch INTERFACE cxx_std_20)

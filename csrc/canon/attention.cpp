@@ -1,0 +1,72 @@
+#include "canon/canonicalize.h"
+#include "ir/builder.h"
+
+namespace jitquant {
+namespace {
+
+constexpr const char* kAttention = R"(
+def f(query: Tensor, key: Tensor, value: Tensor, width: int, heads: int, in_weight: Tensor, in_bias: Tensor,
+      out_weight: Tensor, out_bias: Tensor, mask: Optional[Tensor], need_weights: bool, average: bool,
+      mask_type: Optional[int]) -> Tuple[Tensor, Tensor]:
+    shape = [heads, width // heads]
+    q = torch.linear(query, in_weight[:width], in_bias[:width]).unflatten(2, shape).transpose(1, 2)
+    k = torch.linear(key, in_weight[width:2 * width], in_bias[width:2 * width]).unflatten(2, shape).transpose(1, 2)
+    v = torch.linear(value, in_weight[2 * width:], in_bias[2 * width:]).unflatten(2, shape).transpose(1, 2)
+    scores = torch.div(torch.matmul(q, k.transpose(2, 3)), float(width // heads) ** 0.5)
+    if mask is not None:
+        hidden = mask != 0
+        if mask_type is not None:
+            if mask_type == 1 and mask.dim() == 2:
+                hidden = hidden.unsqueeze(1).unsqueeze(1)
+        scores = scores.masked_fill(hidden, float("-inf"))
+    weights = scores.softmax(-1)
+    result = torch.linear(torch.matmul(weights, v).transpose(1, 2).flatten(2), out_weight, out_bias)
+    if average:
+        weights = weights.mean(1)
+    return result, weights
+)";
+
+constexpr const char* kEncoderLayer = R"(
+def f(x: Tensor, width: int, heads: int, in_weight: Tensor, in_bias: Tensor, out_weight: Tensor, out_bias: Tensor,
+      gelu: bool, norm_first: bool, eps: float, gain1: Tensor, shift1: Tensor, gain2: Tensor, shift2: Tensor,
+      weight1: Tensor, bias1: Tensor, weight2: Tensor, bias2: Tensor, mask: Optional[Tensor],
+      mask_type: Optional[int]) -> Tensor:
+    h = torch.layer_norm(x, [width], gain1, shift1, eps) if norm_first else x
+    h, _ = torch._native_multi_head_attention(h, h, h, width, heads, in_weight, in_bias, out_weight, out_bias,
+                                              mask, False, False, mask_type)
+    x = x + h
+    if not norm_first:
+        x = torch.layer_norm(x, [width], gain1, shift1, eps)
+    h = torch.layer_norm(x, [width], gain2, shift2, eps) if norm_first else x
+    h = torch.linear(h, weight1, bias1)
+    x = x + torch.linear(torch.gelu(h) if gelu else torch.relu(h), weight2, bias2)
+    return x if norm_first else torch.layer_norm(x, [width], gain2, shift2, eps)
+)";
+
+bool decompose(Graph& graph, std::string_view kind, const char* source) {
+  bool found = false;
+  for (Node* node : allNodes(graph)) {
+    if (!is(node, kind)) continue;
+    Builder builder = Builder::before(node);
+    Value* result = builder.script(source, {node->inputs().begin(), node->inputs().end()});
+    for (Value* output : node->outputs()) {
+      output->replaceAllUsesWith(isTensor(result) ? result : result->node()->input(output->offset()));
+    }
+    node->destroy();
+    found = true;
+  }
+  return found;
+}
+
+}  // namespace
+
+bool decomposeAttention(Graph& graph) {
+  // The int8 kernels take no nested tensors.
+  if (std::ranges::any_of(allNodes(graph), [](Node* node) { return is(node, "aten::_nested_tensor_from_mask"); })) {
+    return false;
+  }
+  decompose(graph, "aten::_transformer_encoder_layer_fwd", kEncoderLayer);
+  return decompose(graph, "aten::_native_multi_head_attention", kAttention);
+}
+
+}  // namespace jitquant

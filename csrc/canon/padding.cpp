@@ -1,0 +1,107 @@
+#include "canon/canonicalize.h"
+#include "ir/aliasing.h"
+#include "ops/activation.h"
+#include "ops/conv.h"
+#include "ops/table.h"
+
+namespace jitquant {
+namespace {
+
+struct Margin {
+  int64_t before = 0, after = 0;
+};
+
+Value* insertZeroPad(Builder& builder, Value* input, const std::vector<Margin>& margins) {
+  std::vector<int64_t> amounts;  // last dimension first
+  for (const Margin& margin : margins | std::views::reverse) amounts.insert(amounts.end(), {margin.before, margin.after});
+  if (std::ranges::count(amounts, 0) == std::ssize(amounts)) return input;
+  return builder.call("aten::constant_pad_nd", {input, amounts, 0});
+}
+
+// The conv's own padding plus that of a zero pad before it, and the tensor that both apply to.
+std::pair<Value*, std::vector<Margin>> totalPadding(Node* node, const Conv& conv, StaticValues& statics, const Aliasing& aliasing) {
+  std::vector<Margin> margins;
+  for (int64_t amount : conv.padding) margins.push_back({amount, amount});
+  Node* pad = node->input(0)->node();
+  if (!isAnyOf(pad, {"aten::pad", "aten::constant_pad_nd"}) || guardOf(pad, statics) || !soleUser(pad->output()) ||
+      aliasing.isWritten(pad->input(0))) {
+    return {node->input(0), margins};
+  }
+  const auto amounts = statics.ints(pad->input(1));
+  if (!amounts || std::ssize(*amounts) > 2 * conv.dims || std::ranges::any_of(*amounts, [](int64_t n) { return n < 0; })) {
+    return {node->input(0), margins};
+  }
+  for (size_t i = 0; i < amounts->size() / 2; ++i) {
+    margins[conv.dims - 1 - i].before += (*amounts)[2 * i];
+    margins[conv.dims - 1 - i].after += (*amounts)[2 * i + 1];
+  }
+  return {pad->input(0), margins};
+}
+
+// The fast grouped kernels want a padding of half the window. Where that is more than was asked for,
+// the input is padded up to a whole stride more, and the extra outputs are cut off. Any size works.
+void centreWindow(Node* node, Value* input, Conv conv, std::vector<Margin> margins, StaticValues& statics) {
+  std::vector<Margin> cuts(conv.dims);
+  for (int64_t d = 0; d < conv.dims; ++d) {
+    conv.padding[d] = conv.window[d] / 2;
+    for (const auto side : {&Margin::before, &Margin::after}) {
+      const int64_t excess = std::max<int64_t>(conv.padding[d] - margins[d].*side, 0);
+      cuts[d].*side = (excess + conv.stride[d] - 1) / conv.stride[d];
+      margins[d].*side += cuts[d].*side * conv.stride[d] - conv.padding[d];
+    }
+  }
+  if (!hasFastKernel(conv)) return;
+
+  Node* activation = fusedActivation(node, statics);
+  Builder builder = Builder::before(node);
+  node->output()->replaceAllUsesWith(insertConv(builder, insertZeroPad(builder, input, margins), node, conv));
+  Value* whole = activation ? activation->output() : node->prev()->output();
+  const std::vector<Use> uses = whole->uses();
+  Builder cutter = Builder::after(whole->node());
+  Value* result = whole;
+  for (int64_t d = 0; d < conv.dims; ++d) {
+    if (cuts[d].before == 0 && cuts[d].after == 0) continue;
+    const IValue end = cuts[d].after > 0 ? IValue(-cuts[d].after) : IValue();
+    result = cutter.call("aten::slice", {result, d - conv.dims, cuts[d].before, end, 1});
+  }
+  for (const Use& use : uses) use.user->replaceInput(use.offset, result);
+}
+
+}  // namespace
+
+void resolveStringPadding(Graph& graph, StaticValues& statics) {
+  for (Node* node : allNodes(graph)) {
+    auto conv = convOf(node, statics);
+    if (!conv || (conv->paddingMode != "same" && conv->paddingMode != "valid")) continue;
+    std::vector<Margin> oneSided;
+    for (int64_t d = 0; d < conv->dims; ++d) {
+      const int64_t total = conv->paddingMode == "same" ? conv->dilation[d] * (conv->window[d] - 1) : 0;
+      conv->padding.push_back(total / 2);
+      oneSided.push_back({0, total % 2});
+    }
+    Builder builder = Builder::before(node);
+    node->output()->replaceAllUsesWith(insertConv(builder, insertZeroPad(builder, node->input(0), oneSided), node, *conv));
+    node->destroy();
+  }
+}
+
+void absorbPadding(Graph& graph, StaticValues& statics) {
+  const Aliasing aliasing(graph);
+  for (Node* node : allNodes(graph)) {
+    auto conv = convOf(node, statics);
+    if (!conv || conv->transposed || !conv->paddingMode.empty()) continue;
+    const auto [input, margins] = totalPadding(node, *conv, statics, aliasing);
+    Conv absorbed = *conv;
+    for (int64_t d = 0; d < conv->dims; ++d) absorbed.padding[d] = margins[d].before;
+    const bool symmetric = std::ranges::all_of(margins, [](const Margin& m) { return m.before == m.after; });
+    if (symmetric && hasFastKernel(absorbed)) {
+      if (input == node->input(0)) continue;
+      Builder builder = Builder::before(node);
+      node->output()->replaceAllUsesWith(insertConv(builder, input, node, absorbed));
+    } else if (!hasFastKernel(*conv)) {
+      centreWindow(node, input, *conv, margins, statics);
+    }
+  }
+}
+
+}  // namespace jitquant

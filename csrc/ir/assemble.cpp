@@ -1,0 +1,164 @@
+#include "ir/assemble.h"
+
+#include "ir/copy.h"
+#include "ir/state.h"
+
+namespace jitquant {
+namespace {
+
+using Unit = torch::jit::CompilationUnit;
+
+bool isScriptClass(const TypePtr& type) {
+  if (const auto classType = type->cast<c10::ClassType>()) {
+    return !classType->name()->qualifiedName().starts_with("__torch__.torch.classes.");
+  }
+  return type->kind() == c10::TypeKind::FunctionType || std::ranges::any_of(type->containedTypes(), isScriptClass);
+}
+
+Module emptyModule(const c10::QualifiedName& name, const std::shared_ptr<Unit>& unit) {
+  Module module(name, unit, true);
+  module.register_attribute("training", c10::BoolType::get(), false);
+  return module;
+}
+
+class Assembler {
+ public:
+  Assembler(Program& program, const AssembleOptions& options)
+      : program_(program), options_(options),
+        // A unit of its own is freed with the result, where Python's would keep the graphs forever.
+        unit_(new Unit, [keep = sourceUnit_](Unit* unit) { delete unit; }) {}
+
+  Module run() {
+    for (const Method& method : program_.methods) findWholeModules(method);
+    Module root = mirror(program_.source);
+    if (options_.keepTree) keepAll(program_.source);
+    for (const std::string& path : options_.extraAttributes) keepPath(program_.source, path);
+    for (Method& method : program_.methods) {
+      adopt(*method.graph, root);
+      addMethod(root, method);
+    }
+    return root;
+  }
+
+ private:
+  // Submodules that are still called, or used as values, are copied whole with their own types.
+  void findWholeModules(const Method& method) {
+    if (isUsedAsValue(method.graph->inputs()[0])) {
+      fail("method '", method.name, "' hands the root module to code that cannot be inlined, such as a function under @torch.jit.ignore");
+    }
+    for (Node* node : allNodes(*method.graph)) {
+      if (node->kind() != prim::GetAttr) continue;
+      const auto module = moduleAt(node->output(), program_.source);
+      if (module && isUsedAsValue(node->output())) whole_.insert(module->_ivalue().get());
+    }
+  }
+
+  Module mirror(const Module& source) {
+    const auto found = mirrors_.find(source._ivalue().get());
+    if (found != mirrors_.end()) return found->second;
+    return mirrors_[source._ivalue().get()] = emptyModule(*source.type()->name(), unit_);
+  }
+
+  bool isMirrored(const Module& owner, const std::string& name) const {
+    const IValue value = owner.attr(name);
+    return value.isModule() && !whole_.contains(&value.toObjectRef()) &&
+           !program_.state.contains({owner._ivalue().get(), name});
+  }
+
+  // Returns the type that the attribute has in the result.
+  TypePtr keep(const Module& owner, const std::string& name) {
+    Module target = mirror(owner);
+    if (const auto existing = target.type()->findAttribute(name)) return existing;
+    if (isMirrored(owner, name)) {
+      target.register_module(name, mirror(owner.attr(name).toModule()));
+      return target.type()->getAttribute(name);
+    }
+    const Slot slot{owner._ivalue().get(), name};
+    const auto replacement = options_.overrides.find(slot);
+    IValue value = replacement == options_.overrides.end() ? owner.attr(name) : replacement->second;
+    if (!options_.shareTensors || program_.state.contains(slot) || value.isObject()) value = copier_.copy(value);
+    if (value.isModule()) {
+      forEachModule(value.toModule(), [](const std::string&, Module module) {
+        if (module.hasattr("training")) module.setattr("training", false);
+      });
+    }
+    const size_t index = owner.type()->getAttributeSlot(name);
+    const TypePtr type = owner.type()->getAttribute(index);
+    keepSourceUnitFor(type);
+    target.register_attribute(name, type, value, owner.type()->is_parameter(index), owner.type()->is_buffer(index));
+    return type;
+  }
+
+  void keepAll(const Module& owner) {
+    for (size_t i = 0; i < owner.type()->numAttributes(); ++i) {
+      const std::string& name = owner.type()->getAttributeName(i);
+      const bool isNew = !mirror(owner).type()->hasAttribute(name);
+      keep(owner, name);
+      if (isNew && isMirrored(owner, name)) keepAll(owner.attr(name).toModule());
+    }
+  }
+
+  void keepPath(const Module& owner, const std::string& path) {
+    const std::string name = owner.type()->hasAttribute(path) ? path : path.substr(0, path.find('.'));
+    keep(owner, name);
+    if (!isMirrored(owner, name)) return;
+    const Module child = owner.attr(name).toModule();
+    name == path ? keepAll(child) : keepPath(child, path.substr(name.size() + 1));
+  }
+
+  void adopt(Graph& graph, const Module& root) {
+    std::unordered_map<Value*, Module> mirrored{{graph.inputs()[0], program_.source}};
+    graph.inputs()[0]->setType(root.type());
+    for (Node* node : allNodes(graph)) {
+      const bool isAccess = node->kind() == prim::GetAttr || node->kind() == prim::SetAttr;
+      const auto owner = isAccess ? mirrored.find(node->input(0)) : mirrored.end();
+      if (owner != mirrored.end()) {
+        const std::string& name = node->s(attr::name);
+        const TypePtr type = keep(owner->second, name);
+        if (node->kind() == prim::GetAttr && isMirrored(owner->second, name)) {
+          mirrored.emplace(node->output()->setType(type), owner->second.attr(name).toModule());
+        }
+        continue;
+      }
+      for (Value* output : node->outputs()) keepSourceUnitFor(output->type());
+      if (node->kind() == prim::Constant && isTensor(node->output()) && !options_.shareTensors) ownConstant(node);
+    }
+  }
+
+  // The copy of a view holds only its own elements, so a slice does not keep a whole weight alive.
+  void ownConstant(Node* constant) {
+    const at::Tensor tensor = constant->t(attr::value);
+    if (!tensor.has_storage() || tensor.unsafeGetTensorImpl()->is_wrapped_number()) return;
+    auto& [original, copy] = constants_[tensor.unsafeGetTensorImpl()];
+    if (!copy.defined()) {
+      original = tensor;
+      copy = tensor.clone();
+    }
+    constant->t_(attr::value, copy);
+  }
+
+  void keepSourceUnitFor(const TypePtr& type) {
+    if (isScriptClass(type)) *sourceUnit_ = program_.source._ivalue()->compilation_unit();
+  }
+
+  Program& program_;
+  const AssembleOptions& options_;
+  std::shared_ptr<std::shared_ptr<Unit>> sourceUnit_ = std::make_shared<std::shared_ptr<Unit>>();
+  std::shared_ptr<Unit> unit_;
+  ValueCopier copier_;
+  std::unordered_set<const c10::ivalue::Object*> whole_;
+  std::unordered_map<const c10::ivalue::Object*, Module> mirrors_;
+  std::unordered_map<const c10::TensorImpl*, std::pair<at::Tensor, at::Tensor>> constants_;
+};
+
+}  // namespace
+
+Module assemble(Program& program, const AssembleOptions& options) {
+  return Assembler(program, options).run();
+}
+
+Module newModule(const Module& owner, const std::string& typeName) {
+  return emptyModule("__torch__.jitquant." + typeName, owner._ivalue()->compilation_unit());
+}
+
+}  // namespace jitquant

@@ -1,0 +1,74 @@
+// Names and small queries that every pass uses.
+#pragma once
+
+#include <jitquant/types.h>
+#include <torch/csrc/jit/api/module.h>
+#include <torch/csrc/jit/ir/ir.h>
+
+namespace jitquant {
+
+using c10::IValue;
+using c10::Symbol;
+using c10::TypePtr;
+using torch::jit::Block;
+using torch::jit::Graph;
+using torch::jit::Module;
+using torch::jit::Node;
+using torch::jit::Use;
+using torch::jit::Value;
+namespace aten = c10::aten;
+namespace attr = c10::attr;
+namespace prim = c10::prim;
+
+// Why a rewrite declines; empty if it may go ahead.
+using Reason = std::optional<std::string>;
+
+template <typename... Parts>
+[[noreturn]] void fail(const Parts&... parts) {
+  throw Error(c10::str(parts...));
+}
+
+// The last line of an error from libtorch or the interpreter, without its traceback.
+std::string gist(const std::exception& error);
+
+// A snapshot in program order, each node before the nodes of its blocks.
+std::vector<Node*> allNodes(Block* block);
+inline std::vector<Node*> allNodes(Graph& graph) {
+  return allNodes(graph.block());
+}
+
+bool is(const Node* node, std::string_view kind);
+bool isAnyOf(const Node* node, std::initializer_list<std::string_view> kinds);
+bool isTensor(const Value* value);
+bool isModule(const Value* value);
+
+// The node that uses `value`, if there is exactly one use.
+Node* soleUser(Value* value);
+
+// Whether the outputs of `definition` can be read at `user`.
+bool dominates(Node* definition, Node* user);
+
+// The argument with this name in the node's schema, or null.
+Value* argument(Node* node, std::string_view name);
+
+// The function that a CallFunction, or a CallMethod on a class, runs; else null.
+torch::jit::GraphFunction* calleeOf(Node* call);
+
+// Whether `call` is a CallFunction of this function, given without `__torch__.` or mangling.
+bool callsFunction(Node* call, std::string_view qualifiedName);
+
+// The path of the submodule that a node came from; empty for the root.
+std::string pathOf(Node* node);
+torch::jit::ScopePtr scopeFor(const std::string& path);
+std::string joinPath(const std::string& parent, const std::string& child);
+std::string describePath(const std::string& path);
+
+// Moves the nodes of one arm in front of the `if`, and removes the `if`.
+void keepBranch(Node* branch, Block* arm);
+
+// Linear in the size of the graph, as it asks no alias questions.
+void removeDeadCode(Graph& graph);
+
+void removeIfUnused(Node* node);
+
+}  // namespace jitquant

@@ -1,0 +1,103 @@
+#include "ir/program.h"
+
+#include <torch/csrc/jit/python/update_graph_executor_opt.h>
+#include <torch/csrc/jit/runtime/graph_executor.h>
+
+namespace jitquant {
+namespace {
+
+constexpr size_t kMaxModuleDepth = 200;
+
+void visitModules(const std::string& path, const Module& module, size_t depth,
+                  const std::function<void(const std::string&, const Module&)>& visit) {
+  if (depth > kMaxModuleDepth) fail("submodules are nested deeper than the limit of ", kMaxModuleDepth, " levels");
+  visit(path, module);
+  const auto type = module.type();
+  for (size_t slot = 0; slot < type->numAttributes(); ++slot) {
+    const IValue value = slotValue(module, slot);
+    if (value.isModule()) visitModules(joinPath(path, type->getAttributeName(slot)), value.toModule(), depth + 1, visit);
+  }
+}
+
+}  // namespace
+
+Program::Program(const Module& module) : source(module) {
+  for (Method& method : methodsOf(*module.type())) {
+    // They describe the attributes of the source, which the result does not have.
+    if (method.name == "__getstate__" || method.name == "__setstate__") continue;
+    method.graph = method.graph->copy();
+    methods.push_back(std::move(method));
+  }
+}
+
+Method& Program::method(const std::string& name) {
+  requireMethod(source, name);
+  return *std::ranges::find(methods, name, &Method::name);
+}
+
+std::vector<Method> methodsOf(const c10::ClassType& type) {
+  std::vector<Method> methods;
+  const auto add = [&](const std::vector<torch::jit::Function*>& functions, Method::Kind kind) {
+    for (torch::jit::Function* function : functions) {
+      function->ensure_defined();
+      methods.push_back({function->name(), torch::jit::toGraphFunction(*function).graph(), function->getSchema(), kind});
+    }
+  };
+  add(type.methods(), Method::Kind::Plain);
+  add(type.getForwardPreHooks(), Method::Kind::PreHook);
+  add(type.getForwardHooks(), Method::Kind::Hook);
+  return methods;
+}
+
+void addMethod(Module& module, const Method& method) {
+  const auto type = module.type();
+  const auto unit = module._ivalue()->compilation_unit();
+  c10::QualifiedName name(*type->name(), method.name);
+  // A hook can be registered twice, and a method can take the place of one that is still referred to.
+  while (unit->find_function(name)) name = c10::QualifiedName(unit->mangle(*type->name()), method.name);
+  torch::jit::Function* function = unit->create_function(name, method.graph);
+
+  std::vector<c10::Argument> arguments = method.schema.arguments();
+  arguments[0] = arguments[0].cloneWithType(type);
+  function->setSchema(c10::FunctionSchema(method.name, "", arguments, method.schema.returns()));
+  switch (method.kind) {
+    case Method::Kind::Plain:
+      return type->addMethod(function);
+    case Method::Kind::PreHook:
+      return type->addForwardPreHook(function);
+    case Method::Kind::Hook:
+      return type->addForwardHook(function);
+  }
+}
+
+void requireMethod(const Module& module, const std::string& name) {
+  if (module.find_method(name)) return;
+  std::vector<std::string> names;
+  for (const auto* method : module.type()->methods()) names.push_back(method->name());
+  fail("the root module (", module.type()->name()->name(), ") has no method '", name, "'; ",
+       names.empty() ? "it has no compiled methods" : "its methods are: " + c10::Join(", ", names));
+}
+
+void forEachModule(const Module& root, const std::function<void(const std::string&, const Module&)>& visit) {
+  visitModules("", root, 0, visit);
+}
+
+IValue slotValue(const Module& module, size_t slot) {
+  const auto& slots = module._ivalue()->slots();
+  return slot < slots.size() ? slots[slot] : IValue();
+}
+
+std::optional<std::pair<Module, std::string>> findAttribute(const Module& root, const std::string& path) {
+  if (root.type()->hasAttribute(path)) return std::pair{root, path};
+  const size_t dot = path.find('.');
+  if (dot == std::string::npos || !root.type()->hasAttribute(path.substr(0, dot))) return std::nullopt;
+  const IValue child = root.attr(path.substr(0, dot));
+  return child.isModule() ? findAttribute(child.toModule(), path.substr(dot + 1)) : std::nullopt;
+}
+
+IValue callOnce(const Module& module, const std::string& method, std::vector<IValue> arguments) {
+  const torch::jit::GraphOptimizerEnabledGuard plain(false);
+  return module.get_method(method)(std::move(arguments));
+}
+
+}  // namespace jitquant

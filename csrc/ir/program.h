@@ -1,0 +1,58 @@
+// The methods of a module, as graphs that passes may change while the module stays as it was.
+#pragma once
+
+#include <set>
+
+#include "ir/graph.h"
+
+namespace jitquant {
+
+struct Method {
+  enum class Kind { Plain, PreHook, Hook };
+
+  std::string name;
+  std::shared_ptr<Graph> graph;
+  c10::FunctionSchema schema;
+  Kind kind = Kind::Plain;
+};
+
+// One attribute of one module instance.
+using Slot = std::pair<const c10::ivalue::Object*, std::string>;
+
+struct Program {
+  // Copies the graphs of the root's methods and hooks.
+  explicit Program(const Module& module);
+  Program(Module module, std::vector<Method> graphs) : source(std::move(module)), methods(std::move(graphs)) {}
+
+  Method& method(const std::string& name);
+
+  Module source;
+  std::vector<Method> methods;
+
+  std::set<Slot> state;  // attributes that the methods change
+  std::set<Slot> kept;   // attributes that the user may change, so they are read at each call
+  std::set<Slot> late;   // attributes that passes may look at, but not replace by their value
+  std::set<std::string> helpers;  // methods that another method calls
+};
+
+// The methods, then the hooks, of a class. Their graphs are the class's own.
+std::vector<Method> methodsOf(const c10::ClassType& type);
+
+// Adds a method or hook that runs `method.graph`, whose first input must have the module's type.
+void addMethod(Module& module, const Method& method);
+
+void requireMethod(const Module& module, const std::string& name);
+
+// Calls `visit(path, submodule)` for the root and all below it. Slots that hold no module are passed over.
+void forEachModule(const Module& root, const std::function<void(const std::string&, const Module&)>& visit);
+
+// The attribute's value, or None if the type declares a slot that the instance lacks.
+IValue slotValue(const Module& module, size_t slot);
+
+// The submodule that holds the attribute at a dotted path, and the attribute's name there.
+std::optional<std::pair<Module, std::string>> findAttribute(const Module& root, const std::string& path);
+
+// Runs a method without the profiling runs and fusion, which cost more than a few calls save.
+IValue callOnce(const Module& module, const std::string& method, std::vector<IValue> arguments = {});
+
+}  // namespace jitquant

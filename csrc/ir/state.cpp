@@ -1,0 +1,112 @@
+#include "ir/state.h"
+
+#include "ir/aliasing.h"
+
+namespace jitquant {
+namespace {
+
+using Assignments = std::set<std::pair<const c10::Type*, std::string>>;
+
+void collectAssignments(Graph& graph, std::set<Graph*>& seen, Assignments& assignments) {
+  if (!seen.insert(&graph).second) return;
+  for (Node* node : allNodes(graph)) {
+    if (node->kind() == prim::SetAttr) assignments.emplace(node->input(0)->type().get(), node->s(attr::name));
+    if (node->kind() == prim::fork) collectAssignments(*node->g(attr::Subgraph), seen, assignments);
+    if (node->kind() == prim::CallFunction && calleeOf(node)) collectAssignments(*calleeOf(node)->graph(), seen, assignments);
+  }
+}
+
+void forEachSlot(const Module& root, const std::function<void(const Module&, const Slot&, const IValue&)>& visit) {
+  forEachModule(root, [&](const std::string&, const Module& module) {
+    for (size_t i = 0; i < module.type()->numAttributes(); ++i) {
+      visit(module, {module._ivalue().get(), module.type()->getAttributeName(i)}, slotValue(module, i));
+    }
+  });
+}
+
+// The storages and containers that a value holds.
+void collectStorage(const IValue& value, std::set<const void*>& found) {
+  if (value.isTensor()) {
+    if (value.toTensor().has_storage()) found.insert(value.toTensor().storage().unsafeGetStorageImpl());
+  } else if (value.isList()) {
+    found.insert(value.internalToPointer());
+    for (const IValue& element : value.toListRef()) collectStorage(element, found);
+  } else if (value.isTuple()) {
+    for (const IValue& element : value.toTupleRef().elements()) collectStorage(element, found);
+  } else if (value.isGenericDict()) {
+    found.insert(value.internalToPointer());
+    for (const auto& entry : value.toGenericDict()) collectStorage(entry.value(), found);
+  }
+}
+
+void addSlotsSharingStorage(const Module& root, std::set<Slot>& state) {
+  std::set<const void*> changing;
+  forEachSlot(root, [&](const Module&, const Slot& slot, const IValue& value) {
+    if (state.contains(slot)) collectStorage(value, changing);
+  });
+  if (changing.empty()) return;
+  forEachSlot(root, [&](const Module&, const Slot& slot, const IValue& value) {
+    std::set<const void*> own;
+    collectStorage(value, own);
+    if (std::ranges::any_of(own, [&](const void* storage) { return changing.contains(storage); })) state.insert(slot);
+  });
+}
+
+}  // namespace
+
+std::set<Slot> assignableSlots(const Module& root) {
+  Assignments assignments;
+  std::set<Graph*> seen;
+  forEachModule(root, [&](const std::string&, const Module& module) {
+    for (const Method& method : methodsOf(*module.type())) {
+      if (method.name != "__setstate__") collectAssignments(*method.graph, seen, assignments);
+    }
+  });
+  std::set<Slot> slots;
+  forEachSlot(root, [&](const Module& owner, const Slot& slot, const IValue&) {
+    if (assignments.contains({owner.type().get(), slot.second})) slots.insert(slot);
+  });
+  return slots;
+}
+
+std::optional<Module> moduleAt(Value* value, const Module& root) {
+  if (value == value->owningGraph()->inputs()[0]) return root;
+  Node* node = value->node();
+  if (node->kind() != prim::GetAttr || !isModule(value)) return std::nullopt;
+  const auto owner = moduleAt(node->input(), root);
+  const auto slot = owner ? owner->type()->findAttributeSlot(node->s(attr::name)) : std::nullopt;
+  const IValue child = slot ? slotValue(*owner, *slot) : IValue();
+  return child.isModule() ? std::optional(child.toModule()) : std::nullopt;
+}
+
+bool isUsedAsValue(Value* module) {
+  return std::ranges::any_of(module->uses(), [](const Use& use) {
+    return use.offset != 0 || (use.user->kind() != prim::GetAttr && use.user->kind() != prim::SetAttr);
+  });
+}
+
+void findState(Program& program) {
+  std::set<Slot> state;
+  for (const Method& method : program.methods) {
+    const Aliasing aliasing(*method.graph);
+    for (Node* node : allNodes(*method.graph)) {
+      if (node->kind() != prim::GetAttr && node->kind() != prim::SetAttr) continue;
+      const auto owner = moduleAt(node->input(0), program.source);
+      if (!owner) continue;
+      const Slot slot{owner->_ivalue().get(), node->s(attr::name)};
+      if (node->kind() == prim::SetAttr) {
+        state.insert(slot);
+      } else if (const auto child = moduleAt(node->output(), program.source)) {
+        if (!isUsedAsValue(node->output())) continue;
+        forEachSlot(*child, [&](const Module&, const Slot& inner, const IValue&) { state.insert(inner); });
+      } else if (aliasing.isWritten(node->output()) ||
+                 (aliasing.isStored(node->output()) && !node->output()->type()->isSubtypeOf(*c10::NumberType::get()))) {
+        state.insert(slot);
+      }
+    }
+  }
+  addSlotsSharingStorage(program.source, state);
+  program.state = std::move(state);
+}
+
+}  // namespace jitquant

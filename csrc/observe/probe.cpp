@@ -1,0 +1,119 @@
+#include "observe/probe.h"
+
+#include <torch/csrc/jit/runtime/operator.h>
+
+#include "ir/assemble.h"
+#include "observe/observer.h"
+
+namespace jitquant {
+namespace {
+
+// What a histogram probe keeps in its byte tensor.
+struct Record {
+  Histogram histogram;
+  Sightings sightings;
+};
+
+void record(at::Tensor values, Record& into) {
+  const at::NoGradGuard noGrad;
+  into.sightings.otherDtype |= values.scalar_type() != at::kFloat;
+  if (values.scalar_type() != at::kFloat || values.numel() == 0) return;
+  const bool dense = values.is_non_overlapping_and_dense();
+  const auto [low, high] = at::aminmax(dense ? values.as_strided({values.numel()}, {1}) : values);
+  if (!std::isfinite(low.item<double>()) || !std::isfinite(high.item<double>())) {
+    into.sightings.nonFinite = true;
+    return record(values.masked_select(values.isfinite()), into);
+  }
+  into.sightings.floats = true;
+  into.histogram.merge(Histogram::of(values, low.item<double>(), high.item<double>()));
+}
+
+void recordError(const at::Tensor& exact, const at::Tensor& rounded, const at::Tensor& sums) {
+  const at::NoGradGuard noGrad;
+  const double signal = exact.norm().item<double>(), noise = (exact - rounded).norm().item<double>();
+  if (!std::isfinite(signal) || !std::isfinite(noise)) return;
+  sums.data_ptr<double>()[0] += signal * signal;
+  sums.data_ptr<double>()[1] += noise * noise;
+}
+
+// On first use, since a static library's initializers run only if the linker keeps them.
+void registerRecordingOps() {
+  static const bool registered = [] {
+    using torch::jit::Operator, torch::jit::Stack, torch::jit::pop;
+    constexpr auto kFromSchema = c10::AliasAnalysisKind::FROM_SCHEMA;
+    torch::jit::registerOperator(Operator("jitquant::record(Tensor values, Tensor(a!) record) -> ()", [](Stack& stack) {
+      const at::Tensor bytes = pop(stack).toTensor();
+      record(pop(stack).toTensor(), *static_cast<Record*>(bytes.data_ptr()));
+    }, kFromSchema));
+    torch::jit::registerOperator(Operator("jitquant::record_error(Tensor exact, Tensor rounded, Tensor(a!) sums) -> ()", [](Stack& stack) {
+      const at::Tensor sums = pop(stack).toTensor(), rounded = pop(stack).toTensor();
+      recordError(pop(stack).toTensor(), rounded, sums);
+    }, kFromSchema));
+    return true;
+  }();
+  static_cast<void>(registered);
+}
+
+constexpr const char* kObserverProbe = R"(
+def forward(self, x: Tensor) -> None:
+    if x.dtype != 6:
+        self.saw_other_dtype = True
+    else:
+        values = x.detach()
+        if not bool(torch.isfinite(values.sum())):
+            self.saw_non_finite = True
+            values = values.masked_select(torch.isfinite(values))
+        if values.numel() > 0:
+            self.observer.forward(values)
+            self.saw_floats = True
+)";
+
+const Record& recordOf(const Module& probe) {
+  return *static_cast<const Record*>(probe.attr("record").toTensor().const_data_ptr());
+}
+
+}  // namespace
+
+Module ProbeFactory::around(const Module& observer) {
+  auto found = prototypes_.find(observer._ivalue().get());
+  if (found == prototypes_.end()) {
+    Module probe = newModule(owner_, "Probe");
+    probe.register_module("observer", observer);
+    for (const char* flag : {"saw_floats", "saw_other_dtype", "saw_non_finite"}) {
+      probe.register_attribute(flag, c10::BoolType::get(), false);
+    }
+    probe.define(kObserverProbe);
+    found = prototypes_.emplace(observer._ivalue().get(), probe).first;
+  }
+  return found->second.deepcopy();
+}
+
+Module ProbeFactory::withHistogram() {
+  auto found = prototypes_.find(nullptr);
+  if (found == prototypes_.end()) {
+    registerRecordingOps();
+    Module probe = newModule(owner_, "HistogramProbe");
+    probe.register_buffer("record", at::zeros({sizeof(Record)}, at::kByte));
+    probe.define("def forward(self, x: Tensor) -> None:\n    ops.jitquant.record(x, self.record)\n");
+    found = prototypes_.emplace(nullptr, probe).first;
+  }
+  return found->second.deepcopy();
+}
+
+Sightings sightingsOf(const Module& probe) {
+  if (probe.hasattr("record")) return recordOf(probe).sightings;
+  return {probe.attr("saw_floats").toBool(), probe.attr("saw_other_dtype").toBool(), probe.attr("saw_non_finite").toBool()};
+}
+
+Grid gridOf(const Module& probe, const std::string& path) {
+  if (probe.hasattr("record")) return recordOf(probe).histogram.bestGrid();
+  const QParams qparams = calculateQParams(probe.attr("observer").toModule(), path);
+  return {qparams.scale.item<double>(), qparams.zeroPoint.item<int64_t>()};
+}
+
+void insertErrorRecord(Builder& builder, Value* exact, Value* rounded, Value* sums) {
+  registerRecordingOps();
+  builder.node("jitquant::record_error", {exact, rounded, sums}, {});
+}
+
+}  // namespace jitquant

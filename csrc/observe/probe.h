@@ -1,0 +1,38 @@
+// A probe watches one activation during calibration. It wraps either a user's observer, which it
+// shields from tensors that are empty, not float32 or not finite, or a histogram of our own.
+#pragma once
+
+#include "ir/builder.h"
+#include "ir/program.h"
+#include "observe/histogram.h"
+
+namespace jitquant {
+
+struct Sightings {
+  bool floats = false;  // finite float32 values
+  bool otherDtype = false;
+  bool nonFinite = false;
+};
+
+// Makes probes that share their types, in the compilation unit of `owner`.
+class ProbeFactory {
+ public:
+  explicit ProbeFactory(Module owner) : owner_(std::move(owner)) {}
+
+  // Holds only stock ops. Has forward(x), and a copy of the observer as `observer`.
+  Module around(const Module& observer);
+  // Calls into this library, so it never leaves the process.
+  Module withHistogram();
+
+ private:
+  Module owner_;
+  std::unordered_map<const c10::ivalue::Object*, Module> prototypes_;
+};
+
+Sightings sightingsOf(const Module& probe);
+Grid gridOf(const Module& probe, const std::string& path);
+
+// Adds the energy of `exact`, and of its difference from `rounded`, to the two doubles in `sums`.
+void insertErrorRecord(Builder& builder, Value* exact, Value* rounded, Value* sums);
+
+}  // namespace jitquant

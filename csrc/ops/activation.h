@@ -1,0 +1,25 @@
+// Activations that a kernel can apply by saturating, and ops that make small errors large.
+#pragma once
+
+#include "ir/static_values.h"
+
+namespace jitquant {
+
+struct Bounds {
+  double low = -std::numeric_limits<double>::infinity();
+  double high = std::numeric_limits<double>::infinity();
+
+  bool isRelu() const { return low == 0 && std::isinf(high); }
+};
+
+// The bounds of relu, relu6, hardtanh or clamp, if they are static.
+std::optional<Bounds> boundsOf(Node* node, StaticValues& statics);
+
+// The activation that alone reads the op's output, if the op's kernel can take it in.
+Node* fusedActivation(Node* node, StaticValues& statics);
+
+// Whether the value soon reaches a softmax, a logarithm, a root or a divisor. There, a rounded mask
+// or a rounded epsilon changes the answer outright.
+bool feedsSensitiveOp(Value* value);
+
+}  // namespace jitquant

@@ -1,0 +1,70 @@
+#include "ops/conv.h"
+
+#include "ops/guards.h"
+#include "ops/table.h"
+
+namespace jitquant {
+namespace {
+
+bool allEqual(const std::vector<int64_t>& values, int64_t expected) {
+  return std::ranges::all_of(values, [&](int64_t value) { return value == expected; });
+}
+
+}  // namespace
+
+std::optional<Conv> convOf(Node* node, StaticValues& statics) {
+  const Op* op = opOf(node);
+  const auto weight = op && op->family == Family::Conv ? statics.tensor(floatWeight(node->input(1))) : std::nullopt;
+  if (!weight || weight->dim() < 3 || weight->dim() > 5) return std::nullopt;
+
+  Conv conv;
+  conv.dims = weight->dim() - 2;
+  conv.window = weight->sizes().slice(2).vec();
+  const auto read = [&](const char* name, std::vector<int64_t>& target) {
+    Value* value = argument(node, name);
+    const auto numbers = value ? statics.ints(value) : std::vector<int64_t>{0};
+    if (numbers) target = numbers->size() == 1 ? std::vector(conv.dims, numbers->front()) : *numbers;
+    return std::ssize(target) == conv.dims;
+  };
+  conv.paddingMode = torch::jit::constant_as<std::string>(argument(node, "padding")).value_or("");
+  if (!read("stride", conv.stride) || !read("dilation", conv.dilation) || !read("output_padding", conv.outputPadding) ||
+      (conv.paddingMode.empty() && !read("padding", conv.padding))) {
+    return std::nullopt;
+  }
+
+  Value* flag = argument(node, "transposed");
+  const bool named = std::string_view(node->kind().toQualString()).starts_with("aten::conv_transpose");
+  const auto transposed = flag ? statics.number(flag) : named;
+  const auto groups = statics.number(argument(node, "groups"));
+  if (!transposed || !groups || *groups < 1) return std::nullopt;
+  conv.transposed = *transposed != 0;
+  conv.batched = flag != nullptr;
+  conv.groups = static_cast<int64_t>(*groups);
+  conv.outputChannels = weight->size(0);
+  conv.inputChannels = weight->size(1) * conv.groups;
+  if (conv.transposed) std::swap(conv.inputChannels, conv.outputChannels);
+  return conv;
+}
+
+Value* insertConv(Builder& builder, Value* input, Node* like, const Conv& conv) {
+  std::vector<Operand> inputs{input, like->input(1), like->input(2), conv.stride, conv.padding, conv.dilation};
+  if (conv.batched) inputs.insert(inputs.end(), {false, conv.outputPadding});
+  inputs.emplace_back(conv.groups);
+  return builder.call(conv.batched ? "aten::convolution" : c10::str("aten::conv", conv.dims, "d"), inputs);
+}
+
+bool hasFastKernel(const Conv& conv) {
+  if (conv.groups == 1 || conv.inputChannels / conv.groups >= 16) return true;
+  const int64_t window = conv.window[0], stride = conv.stride[0];
+  const bool regular = !conv.transposed && conv.dims == 2 && allEqual(conv.window, window) && stride <= 2 &&
+                       allEqual(conv.stride, stride) && allEqual(conv.dilation, 1) && allEqual(conv.padding, window / 2);
+  if (conv.isDepthwise()) {
+    return regular && (window == 3 || window == 5 || window == 7) && conv.groups % 8 == 0 &&
+           conv.outputChannels <= 2 * conv.inputChannels;
+  }
+  const auto width = static_cast<uint64_t>(conv.inputChannels / conv.groups);
+  return regular && window == 3 && conv.inputChannels == conv.outputChannels && std::has_single_bit(width) &&
+         conv.inputChannels % 16 == 0;
+}
+
+}  // namespace jitquant

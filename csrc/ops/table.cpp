@@ -1,0 +1,228 @@
+#include "ops/table.h"
+
+#include "ir/aliasing.h"
+#include "ops/guards.h"
+
+namespace jitquant {
+namespace {
+
+using enum Rule;
+using Schemas = std::initializer_list<std::string_view>;
+constexpr int S = kOutputScale, Z = kOutputZeroPoint;
+
+std::vector<Op> buildTable() {
+  std::vector<Op> table;
+  const auto rows = [&](Schemas schemas, Op row) {
+    for (std::string_view schema : schemas) {
+      row.schema = schema;
+      table.push_back(row);
+    }
+  };
+
+  // clang-format off
+  rows({"aten::linear"},
+       {.rule = Weighted, .family = Family::Linear, .guard = guardLinear, .kernel = "quantized::linear",
+        .weights = {1}, .fusesRelu = true, .batchRank = 2});
+  rows({"aten::conv1d", "aten::conv2d", "aten::conv3d", "aten::conv1d.padding", "aten::conv2d.padding",
+        "aten::conv3d.padding", "aten::conv_transpose1d", "aten::conv_transpose2d.input",
+        "aten::conv_transpose3d.input", "aten::convolution", "aten::_convolution", "aten::_convolution.deprecated",
+        "aten::_convolution_mode"},
+       {.rule = Weighted, .family = Family::Conv, .guard = guardConv, .kernel = "quantized::conv", .weights = {1},
+        .fusesRelu = true});
+  const Op recurrent{.rule = Weighted, .family = Family::Recurrent, .guard = guardRecurrent};
+  const auto with = [](Op row, std::string_view kernel, std::vector<size_t> weights) {
+    row.kernel = kernel;
+    row.weights = std::move(weights);
+    return row;
+  };
+  rows({"aten::lstm.input"}, with(recurrent, "aten::quantized_lstm", {2}));
+  rows({"aten::lstm.data"}, with(recurrent, "aten::quantized_lstm", {3}));
+  rows({"aten::gru.input"}, with(recurrent, "aten::quantized_gru", {2}));
+  rows({"aten::gru.data"}, with(recurrent, "aten::quantized_gru", {3}));
+  const Op cell{.rule = Weighted, .family = Family::Cell, .guard = guardCell};
+  rows({"aten::lstm_cell"}, with(cell, "quantized::quantized_lstm_cell_dynamic", {2, 3}));
+  rows({"aten::gru_cell"}, with(cell, "quantized::quantized_gru_cell_dynamic", {2, 3}));
+  rows({"aten::rnn_tanh_cell"}, with(cell, "quantized::quantized_rnn_tanh_cell_dynamic", {2, 3}));
+  rows({"aten::rnn_relu_cell"}, with(cell, "quantized::quantized_rnn_relu_cell_dynamic", {2, 3}));
+  rows({"aten::embedding"},
+       {.rule = Weighted, .family = Family::Embedding, .guard = guardEmbedding, .kernel = "quantized::embedding",
+        .inputs = {}, .weights = {0}});
+  rows({"aten::embedding_bag", "aten::embedding_bag.padding_idx"},
+       {.rule = Weighted, .family = Family::Bag, .guard = guardBag, .kernel = "quantized::embedding_bag",
+        .inputs = {}, .weights = {0}});
+
+  rows({"aten::add.Tensor"},
+       {.rule = Observed, .guard = guardAlpha, .kernel = "quantized::add", .kernelArguments = {0, 1, S, Z},
+        .inputs = {0, 1}, .fusesRelu = true});
+  rows({"aten::mul.Tensor"},
+       {.rule = Observed, .kernel = "quantized::mul", .kernelArguments = {0, 1, S, Z}, .inputs = {0, 1},
+        .fusesRelu = true});
+  rows({"aten::cat", "aten::concat", "aten::concatenate"},
+       {.rule = Observed, .kernel = "quantized::cat", .kernelArguments = {0, 1, S, Z}});
+  rows({"aten::batch_norm"},
+       {.rule = Observed, .guard = guardBatchNorm, .kernel = "quantized::batch_norm",
+        .kernelArguments = {0, 1, 2, 3, 4, 7, S, Z}, .fusesRelu = true});
+  rows({"aten::layer_norm"},
+       {.rule = Observed, .kernel = "quantized::layer_norm", .kernelArguments = {0, 1, 2, 3, 4, S, Z}});
+  rows({"aten::group_norm"},
+       {.rule = Observed, .kernel = "quantized::group_norm", .kernelArguments = {0, 1, 2, 3, 4, S, Z},
+        .denseInput = true});
+  rows({"aten::instance_norm"},
+       {.rule = Observed, .guard = guardInstanceNorm, .kernel = "quantized::instance_norm",
+        .kernelArguments = {0, 1, 2, 7, S, Z}, .denseInput = true});
+  rows({"aten::hardswish"}, {.rule = Observed, .kernel = "quantized::hardswish", .kernelArguments = {0, S, Z}});
+  rows({"aten::elu"}, {.rule = Observed, .kernel = "quantized::elu", .kernelArguments = {0, S, Z, 1, 2, 3}});
+
+  rows({"aten::add.Scalar"},
+       {.rule = Scalar, .guard = guardAlpha, .kernel = "quantized::add_scalar", .fusesRelu = true});
+  rows({"aten::mul.Scalar"}, {.rule = Scalar, .kernel = "quantized::mul_scalar", .fusesRelu = true});
+
+  rows({"aten::max_pool1d"}, {.rule = Exact, .guard = guardPool, .batchRank = 3});
+  rows({"aten::max_pool2d"}, {.rule = Exact, .guard = guardPool, .batchRank = 4});
+  rows({"aten::max_pool3d"}, {.rule = Exact, .guard = guardPool, .batchRank = 5});
+  rows({"aten::dropout"}, {.rule = Exact, .guard = guardDropout});
+  rows({"aten::max", "aten::min", "aten::max.dim", "aten::min.dim", "aten::sort", "aten::relu",
+        "aten::flatten.using_ints", "aten::reshape", "aten::resize", "aten::view", "aten::transpose.int",
+        "aten::permute", "aten::contiguous", "aten::squeeze", "aten::squeeze.dim", "aten::squeeze.dims",
+        "aten::unsqueeze", "aten::detach", "aten::chunk", "aten::repeat", "aten::repeat_interleave.self_int",
+        "aten::repeat_interleave.self_Tensor", "aten::stack", "aten::__getitem__.t", "prim::ListUnpack",
+        "prim::TupleUnpack", "prim::TupleIndex"},
+       {.rule = Exact});
+  rows({"prim::ListConstruct", "prim::TupleConstruct"}, {.rule = Exact, .inputs = {}});
+  rows({"aten::add.t"}, {.rule = Exact, .inputs = {0, 1}});
+  rows({"aten::slice.Tensor", "aten::select.int", "aten::narrow", "aten::t", "aten::split.Tensor",
+        "aten::split_with_sizes", "aten::split.sizes", "aten::split", "aten::unflatten.int", "aten::pixel_shuffle",
+        "aten::pixel_unshuffle"},
+       {.rule = Exact, .torchPropagates = false});
+  rows({"aten::feature_dropout"}, {.rule = Exact, .guard = guardDropout, .torchPropagates = false});
+  rows({"aten::pad", "aten::constant_pad_nd"}, {.rule = Exact, .guard = guardPad, .torchPropagates = false});
+
+  rows({"aten::avg_pool1d"}, {.rule = Inherit, .guard = guardPool, .keepsPrecision = true, .batchRank = 3});
+  rows({"aten::avg_pool2d"}, {.rule = Inherit, .guard = guardPool, .keepsPrecision = true, .batchRank = 4});
+  rows({"aten::avg_pool3d"}, {.rule = Inherit, .guard = guardPool, .keepsPrecision = true, .batchRank = 5});
+  rows({"aten::adaptive_avg_pool1d"}, {.rule = Inherit, .batchRank = 3});
+  rows({"aten::adaptive_avg_pool2d"}, {.rule = Inherit, .batchRank = 4});
+  rows({"aten::adaptive_avg_pool3d"}, {.rule = Inherit, .batchRank = 5});
+  rows({"aten::mean", "aten::mean.dim"}, {.rule = Inherit, .guard = guardMean});
+  rows({"aten::upsample_nearest2d", "aten::upsample_nearest2d.vec", "aten::upsample_nearest3d",
+        "aten::upsample_nearest3d.vec", "aten::upsample_bilinear2d", "aten::upsample_bilinear2d.vec"},
+       {.rule = Inherit, .keepsPrecision = true});
+  rows({"aten::clamp", "aten::relu6"}, {.rule = Inherit, .int8InPlace = false});
+  rows({"aten::hardtanh"}, {.rule = Inherit});
+  rows({"aten::leaky_relu"}, {.rule = Inherit, .guard = guardSlope});
+
+  rows({"aten::sigmoid", "aten::hardsigmoid"}, {.rule = Fixed, .int8InPlace = false, .scale = 1.0 / 256});
+  rows({"aten::tanh"}, {.rule = Fixed, .int8InPlace = false, .scale = 2.0 / 256, .zeroPoint = 128});
+
+  rows({"aten::size", "aten::size.int", "aten::dim", "aten::len.Tensor", "aten::len.t", "aten::numel"},
+       {.rule = Metadata});
+  rows({"aten::empty_like", "aten::zeros_like", "aten::ones_like", "aten::full_like", "aten::rand_like",
+        "aten::randn_like", "aten::randint_like", "aten::randint_like.low_dtype", "aten::new_empty",
+        "aten::new_zeros", "aten::new_ones", "aten::new_full", "prim::dtype", "prim::device"},
+       {.rule = Like});
+  // clang-format on
+  return table;
+}
+
+std::string functionalName(Node* node) {
+  std::string name = node->kind().toQualString();
+  if (name.ends_with('_') && !name.ends_with("__")) name.pop_back();
+  return name;
+}
+
+// The tracer records a Python number as a tensor without dimensions.
+bool isTracedNumber(Value* value) {
+  const Node* node = value->node();
+  return node->kind() == prim::Constant && isTensor(value) && node->hasAttribute(attr::value) &&
+         node->t(attr::value).dim() == 0;
+}
+
+}  // namespace
+
+const std::vector<Op>& opTable() {
+  static const std::vector<Op> table = buildTable();
+  return table;
+}
+
+const Op* opOf(Node* node) {
+  static const auto rows = [] {
+    std::unordered_map<std::string_view, const Op*> index;
+    for (const Op& op : opTable()) index.emplace(op.schema, &op);
+    return index;
+  }();
+  std::string key = functionalName(node);
+  if (node->kind().is_aten()) {
+    const c10::FunctionSchema* schema = node->maybeSchema();
+    if (!schema) return nullptr;
+    std::string overload = schema->overload_name();
+    if (overload == "t" && isInPlace(node)) return nullptr;  // a list that changes
+    if ((key == "aten::add" || key == "aten::mul") && overload == "Tensor" && isTracedNumber(node->input(1))) {
+      overload = "Scalar";
+    }
+    if (!overload.empty()) key += "." + overload;
+  }
+  const auto found = rows.find(key);
+  return found == rows.end() ? nullptr : found->second;
+}
+
+bool hasRule(Node* node, Rule rule) {
+  const Op* op = opOf(node);
+  return op && op->rule == rule;
+}
+
+Reason guardOf(Node* node, StaticValues& statics) {
+  const Op* op = opOf(node);
+  return op && op->guard ? op->guard(node, statics) : std::nullopt;
+}
+
+std::vector<Use> weightUses(Node* node) {
+  const Op* op = opOf(node);
+  std::vector<Use> uses;
+  if (!op) return uses;
+  if (op->family != Family::Recurrent) {
+    for (size_t index : op->weights) uses.emplace_back(node, index);
+    return uses;
+  }
+  // Each layer and direction lists its two weights, then its two biases if it has any.
+  Node* list = node->input(op->weights[0])->node();
+  const size_t group = torch::jit::constant_as<bool>(argument(node, "has_biases")) == true ? 4 : 2;
+  for (size_t i = 0; list->kind() == prim::ListConstruct && i < list->inputs().size(); ++i) {
+    if (i % group < 2) uses.emplace_back(list, i);
+  }
+  return uses;
+}
+
+bool isWeightUse(const Use& use) {
+  const Op* op = opOf(use.user);
+  return op && std::ranges::count(op->weights, use.offset) > 0;
+}
+
+bool isActivationUse(const Use& use) {
+  const Op* op = opOf(use.user);
+  if (!op) return false;
+  return std::ranges::count(op->inputs, use.offset) > 0 || use.user->kind() == prim::ListConstruct ||
+         use.user->kind() == prim::TupleConstruct;
+}
+
+std::vector<Use> activationUses(Node* node) {
+  std::vector<Use> uses;
+  for (size_t index : opOf(node)->inputs) {
+    Node* list = node->input(index)->node();
+    if (isTensor(node->input(index))) {
+      uses.emplace_back(node, index);
+    } else if (list->kind() == prim::ListConstruct && soleUser(list->output())) {
+      for (size_t i = 0; i < list->inputs().size(); ++i) uses.emplace_back(list, i);
+    }
+  }
+  return uses;
+}
+
+Node* makeFunctional(Node* node) {
+  if (!isInPlace(node)) return node;
+  Node* twin = node->replaceWithNewSymbol(Symbol::fromQualString(functionalName(node)));
+  twin->setScope(node->scope());
+  node->destroy();
+  return twin;
+}
+
+}  // namespace jitquant
