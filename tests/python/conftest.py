@@ -1,0 +1,18 @@
+"""Every test starts on one thread, from the same seed, and leaves the quantized engine as it found it."""
+
+import pytest
+import torch
+
+pytest.register_assert_rewrite("support", "conformance.check", "passes.harness")
+
+
+def pytest_configure():
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _same_start():
+    torch.manual_seed(0)
+    engine = torch.backends.quantized.engine
+    yield
+    torch.backends.quantized.engine = engine
