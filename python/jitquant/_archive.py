@@ -3,14 +3,36 @@
 from __future__ import annotations
 
 import os
+import pickle
 import pickletools
 import zipfile
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from jitquant import _text
 from jitquant._errors import QuantizationError
 
 _BEST_DEFLATE_RATIO = 1032
+_DTYPES = {
+    "FloatStorage": "float32",
+    "DoubleStorage": "float64",
+    "HalfStorage": "float16",
+    "LongStorage": "int64",
+    "IntStorage": "int32",
+    "ShortStorage": "int16",
+    "CharStorage": "int8",
+    "ByteStorage": "uint8",
+}
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    dtype: str
+    shape: tuple[int, ...]
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
 
 
 def open_archive(path: Path) -> zipfile.ZipFile:
@@ -43,6 +65,30 @@ def pickles_a_module(pickled: bytes) -> bool:
         return any(argument == "_modules" for _, argument, _ in pickletools.genops(pickled))
     except ValueError:
         return False
+
+
+def traced_inputs(path: Path) -> list[object]:
+    """The arguments that a model was traced with, each tensor as a TensorSpec; empty if not recorded."""
+    with open_archive(path) as archive:
+        try:
+            with archive.open(records(archive)["traced_inputs.pkl"]) as file:
+                return list(_SpecReader(file).load()["forward"])
+        except Exception:  # only a hint, which the model does not need
+            return []
+
+
+class _SpecReader(pickle.Unpickler):
+    """Reads shapes and dtypes. It imports nothing, so the pickle can call only what is defined here."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name == "_rebuild_tensor_v2":
+            return lambda dtype, _offset, shape, *_: TensorSpec(dtype, shape)
+        if name.endswith("Storage"):
+            return _DTYPES.get(name, name.removesuffix("Storage").lower())
+        return lambda value=None, *_: value  # type tags, which wrap their value
+
+    def persistent_load(self, storage: Any) -> Any:
+        return storage[1]
 
 
 def _most(entry: zipfile.ZipInfo, archive_size: int) -> int:

@@ -43,8 +43,8 @@ def saved_size(module: ScriptModule) -> int:
 
 def outputs(module: ScriptModule, samples: Iterable[Sample]) -> list[Any]:
     """The result of each sample, run in order. The samples and the module's state are left as they were."""
-    with preserved(module), torch.no_grad():
-        return [call(module, sample) for sample in samples]
+    with preserved(module) as running, torch.no_grad():
+        return [call(running, sample) for sample in samples]
 
 
 def call(module: ScriptModule, sample: Sample) -> Any:
@@ -85,8 +85,8 @@ def latencies(modules: Sequence[ScriptModule], samples: Sequence[Sample]) -> lis
     samples = samples[:_TIMED_SAMPLES]
     times: list[list[list[float]]] = [[[] for _ in samples] for _ in modules]
     with ExitStack() as stack, torch.no_grad():
+        modules = [stack.enter_context(preserved(module)) for module in modules]
         for module in modules:
-            stack.enter_context(preserved(module))
             for _ in range(_WARM_UP_CALLS):
                 _time(module, samples[0])
         deadline = time.perf_counter() + _SECONDS

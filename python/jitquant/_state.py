@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.jit import ScriptModule
+
+_OPAQUE_CALLS = ("prim::CallMethod", "prim::CallFunction", "prim::PythonOp", "prim::fork", "prim::awaitable")
+_schema = functools.cache(torch._C.parse_schema)
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
@@ -33,42 +39,75 @@ def leaves(value: Any, position: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[A
         yield position, value
 
 
-def attributes(module: Any, prefix: str = "") -> Iterator[tuple[str, Any, str]]:
-    """The path, owner and name of each attribute under a C++ module, submodules aside."""
+class Attribute(NamedTuple):
+    module_path: str
+    owner: Any
+    name: str
+    is_parameter: bool
+
+
+def attributes(module: Any, path: str = "") -> Iterator[Attribute]:
+    """Each attribute under a C++ module, submodules aside."""
     layout = torch._C.ConcreteModuleType.from_jit_type(module._type())  # type: ignore[attr-defined]
-    for name in layout.get_attributes():
-        yield prefix + name, module, name
-    for name, child in torch._C.ModuleDict(module).items():  # type: ignore[attr-defined]
-        yield from attributes(child, f"{prefix}{name}.")
+    for name, (_, is_parameter) in layout.get_attributes().items():
+        yield Attribute(path, module, name, is_parameter)
+    for name, child in torch._C.ModuleDict(module).items():
+        yield from attributes(child, f"{path}.{name}" if path else name)
 
 
 @contextmanager
-def preserved(module: torch.jit.ScriptModule) -> Iterator[None]:
-    """Restores the module's attributes, and torch's random state, on the way out.
-
-    Plain tensors are copied once. Packed weights cannot be written to, so they are not.
-    """
-    slots = []
-    tensors: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
-    for _, owner, name in attributes(module._c):
+def preserved(module: ScriptModule) -> Iterator[ScriptModule]:
+    """Yields the module to run. Afterwards `module`, and torch's random state, are as they were."""
+    with torch.random.fork_rng(devices=[]):
         try:
-            value = owner.getattr(name)
+            slots = [(slot, slot.owner.getattr(slot.name)) for slot in attributes(module._c)]
         except RuntimeError:
-            continue  # an object of a script class that Python does not know cannot be read
-        slots.append((owner, name, value))
-        for leaf in _contents(value):
-            if isinstance(leaf, Tensor) and id(leaf) not in tensors:
-                tensors[id(leaf)] = leaf, leaf.detach(), leaf.detach().clone()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        for tensor, view, content in tensors.values():
-            _restore(tensor, view, content)
-        for owner, name, value in slots:
-            # Setting an unchanged list would part it from the other attributes that share it.
-            if not _same(owner.getattr(name), value):
-                owner.setattr(name, value)
+            slots = None
+        if slots is None:
+            # Python cannot read an object of a loaded script class. A copy is slower, but needs no undoing.
+            yield copy.deepcopy(module)
+            return
+
+        weights_are_safe = not _may_write_attributes(module)
+        tensors = {
+            id(leaf): (leaf, leaf.detach(), leaf.detach().clone())
+            for slot, value in slots
+            if not (slot.is_parameter and weights_are_safe)
+            for leaf in _contents(value)
+            if isinstance(leaf, Tensor)
+        }
+        try:
+            yield module
+        finally:
+            for tensor, view, content in tensors.values():
+                _restore(tensor, view, content)
+            for slot, value in slots:
+                # Setting an unchanged list would part it from the other attributes that share it.
+                if not _same(slot.owner.getattr(slot.name), value):
+                    slot.owner.setattr(slot.name, value)
+
+
+def _may_write_attributes(module: Any) -> bool:
+    """False if every in-place op writes to a new tensor, which spares copying the weights."""
+    blocks = [module._c._get_method(name).inlined_graph for name in module._c._method_names()]
+    for block in blocks:
+        for node in block.nodes():
+            if node.kind() in _OPAQUE_CALLS:
+                return True
+            blocks.extend(node.blocks())
+            if "!" in node.schema():
+                arguments = zip(_schema(node.schema()).arguments, node.inputs(), strict=False)
+                if any(formal.is_write and not _is_local(value) for formal, value in arguments):
+                    return True
+    return False
+
+
+def _is_local(value: Any) -> bool:
+    while (node := value.node()).kind().startswith("aten::") and node.schema() != "(no schema)":
+        if all(result.alias_info is None for result in _schema(node.schema()).returns):
+            return True
+        value = node.inputsAt(0)
+    return False
 
 
 def _is_script_class(value: Any) -> bool:
