@@ -1,0 +1,6 @@
+"""`python -m jitquant`."""
+
+from jitquant.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+"""The `jitquant` command."""
+
+from __future__ import annotations
+
+from importlib import metadata
+from typing import Annotated
+
+import torch
+import typer
+
+from jitquant.cli._compare import compare
+from jitquant.cli._demo import demo
+from jitquant.cli._inspect import inspect
+from jitquant.cli._quantize import quantize
+
+__all__ = ["main"]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        try:
+            version = metadata.version("jitquant")
+        except metadata.PackageNotFoundError:
+            version = "(not installed)"
+        print(f"jitquant {version}, torch {torch.__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the versions.")
+    ] = False,
+) -> None:
+    """int8 quantization for TorchScript models.
+
+    Loading a TorchScript file runs its code, so use models that you trust.
+    """
+
+
+def main() -> None:
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode="markdown",
+        context_settings={"help_option_names": ["-h", "--help"]},
+        epilog="Exit codes: 0 done, 1 below --min-sqnr, 2 bad arguments or files, 3 a bug, 130 interrupted.",
+    )
+    app.callback()(_root)
+    for command in (quantize, inspect, compare, demo):
+        app.command()(command)
+    app(prog_name="jitquant")

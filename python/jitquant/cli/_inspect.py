@@ -1,0 +1,116 @@
+"""`jitquant inspect`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+from torch.jit import ScriptModule
+
+import jitquant
+from jitquant import _text
+from jitquant._archive import open_archive, records, traced_inputs
+from jitquant._errors import QuantizationError
+from jitquant._files import load_model
+from jitquant._report import LAYER_COLUMNS, Layer, layer_row
+from jitquant._state import attributes, leaves
+from jitquant._tuned import preview
+from jitquant.cli import _options
+from jitquant.cli._signature import describe, method_signature
+from jitquant.cli._tables import count_precisions
+from jitquant.cli._terminal import log, terminal
+
+_PARTS = {"data": "attributes", "constants": "constants", "code": "code", "extra": "extra files"}
+_MODULES_SHOWN = 8
+
+
+def inspect(model: _options.ModelArgument, as_json: _options.JsonOption = False) -> None:
+    """Show a model's methods, where its bytes are, and what would be quantized.
+
+    For a model that jitquant quantized, show what was done.
+    """
+    with terminal(as_json) as term:
+        log.info("Loading %s", model)
+        module, extra_files = load_model(model)
+        schemas = [module._c._get_method(name).schema for name in module._c._method_names()]
+        methods = {s.name: f"{method_signature(s)} -> {s.returns[0].type.annotation_str}" for s in schemas}
+        traced = describe(traced_inputs(model)) or None
+        total = model.stat().st_size
+        parts, modules = _bytes_by_part(model), _bytes_by_module(module)
+        log.info("Planning")
+        layers, quantized = _layers(module)
+
+        term.json(
+            {
+                "format": "jitquant-inspection",
+                "version": 1,
+                "methods": methods,
+                "traced_with": traced,
+                "extra_files": list(extra_files),
+                "bytes": total,
+                "bytes_by_part": parts,
+                "bytes_by_module": modules,
+                "quantized": quantized,
+                "layers": [asdict(layer) for layer in layers],
+            }
+        )
+        term.table(["Methods"], [[text] for text in methods.values()])
+        if traced:
+            term.line(f"Traced with {traced}")
+        if extra_files:
+            term.line(f"Extra files: {', '.join(extra_files)}")
+        if traced or extra_files:
+            term.line()
+        shares = [*parts.items(), ("total", total)]
+        term.table(("Part of the file", "Size", "Share"), _share_rows(shares, total), right=(1, 2))
+        if largest := [(path or "(root)", size) for path, size in modules.items()][:_MODULES_SHOWN]:
+            term.table(("Largest modules", "Size", "Share"), _share_rows(largest, total), right=(1, 2))
+        if not layers:
+            term.line("No layer of this model has a quantized kernel.")
+            return
+        # Nothing was measured, so the SQNR column is left out.
+        header, *rows = ((*row[:4], row[5]) for row in (LAYER_COLUMNS, *map(layer_row, layers)))
+        term.table(header, rows, right=(3,))
+        lead = "Quantized by jitquant" if quantized else "With --inputs, and before accuracy is checked"
+        term.line(f"{lead}: {count_precisions(layers)}.")
+
+
+def _layers(module: ScriptModule) -> tuple[list[Layer], bool]:
+    try:
+        return jitquant.explain(module), True
+    except QuantizationError:
+        return preview(module), False
+
+
+def _bytes_by_part(path: Path) -> dict[str, int]:
+    sizes: Counter[str] = Counter()
+    with open_archive(path) as archive:
+        for name, entry in records(archive).items():
+            if part := _PARTS.get(name.partition("/")[0].removesuffix(".pkl")):
+                sizes[part] += entry.compress_size
+    sizes["other"] = path.stat().st_size - sizes.total()
+    return dict(sizes.most_common())
+
+
+def _bytes_by_module(module: ScriptModule) -> dict[str, int]:
+    """The tensors that each submodule holds itself. Tied weights count for the first that has them."""
+    sizes: Counter[str] = Counter()
+    seen = set()
+    for slot in attributes(module._c):
+        try:
+            value = slot.owner.getattr(slot.name)
+        except RuntimeError:
+            continue  # an object of a script class
+        for _, leaf in leaves(value):
+            if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:
+                storage = leaf.untyped_storage()
+                if storage.data_ptr() not in seen:
+                    seen.add(storage.data_ptr())
+                    sizes[slot.module_path] += storage.nbytes()
+    return dict(sizes.most_common())
+
+
+def _share_rows(sizes: list[tuple[str, int]], total: int) -> list[tuple[str, str, str]]:
+    return [(name, _text.size(size), f"{size / total:.0%}") for name, size in sizes]

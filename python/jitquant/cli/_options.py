@@ -1,0 +1,78 @@
+"""The options that several commands share."""
+
+from __future__ import annotations
+
+import math
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from jitquant.cli._layout import Layout
+
+
+class Engine(str, Enum):
+    x86 = "x86"
+    fbgemm = "fbgemm"
+    onednn = "onednn"
+    qnnpack = "qnnpack"
+
+
+def threshold(text: str) -> float | None:
+    """The value of --min-sqnr."""
+    if text.lower() in ("off", "none"):
+        return None
+    try:
+        if math.isfinite(value := float(text)):
+            return value
+    except ValueError:
+        pass
+    raise typer.BadParameter(f"{text!r} is neither a number of dB nor 'off'", param_hint="--min-sqnr")
+
+
+INPUTS = typer.Option(
+    "--inputs",
+    metavar="PATH",
+    help="Sample inputs: a .npy, .npz, .safetensors or .pt file, or a folder of them.",
+    rich_help_panel="Inputs",
+)
+LayoutOption = Annotated[
+    Layout,
+    typer.Option(
+        "--layout",
+        metavar="LAYOUT",
+        help="What a call gets of a saved array x. batch: `x[i:i+1]`, stacked: `x[i]`, whole: `x`, "
+        "unbatched: `x[None]`, auto: found by running the model.",
+        rich_help_panel="Inputs",
+    ),
+]
+BatchSizeOption = Annotated[
+    int | None,
+    typer.Option(
+        "--batch-size",
+        min=1,
+        metavar="N",
+        help="Rows a call. Implies --layout batch.",
+        rich_help_panel="Inputs",
+    ),
+]
+KeysOption = Annotated[
+    str | None,
+    typer.Option(
+        "--keys",
+        metavar="A,B",
+        help="The saved names or positions to use, in the order of the model's arguments.",
+        rich_help_panel="Inputs",
+    ),
+]
+EngineOption = Annotated[
+    Engine | None,
+    typer.Option(
+        "--engine",
+        metavar="ENGINE",
+        help="x86, fbgemm, onednn or qnnpack (Arm). By default, torch's choice for this machine.",
+    ),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")]
+ModelArgument = Annotated[Path, typer.Argument(metavar="MODEL", help="A TorchScript file.")]

@@ -1,0 +1,183 @@
+"""`jitquant quantize`."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+from contextlib import ExitStack
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from torch.jit import ScriptModule
+
+import jitquant
+from jitquant import _text, ondevice
+from jitquant._errors import QuantizationError
+from jitquant._files import check_destination, load_model, staged
+from jitquant._recipe import make_recipe, read_recipe
+from jitquant._report import Report
+from jitquant.cli import _options
+from jitquant.cli._formats import Format, choose_format, write, write_mobile
+from jitquant.cli._html import render
+from jitquant.cli._inputs import Inputs
+from jitquant.cli._layout import Layout
+from jitquant.cli._tables import show_report
+from jitquant.cli._terminal import ExitCode, Terminal, log, terminal
+
+_DEFAULT_MIN_SQNR = "12"
+
+
+class Mode(str, Enum):
+    auto = "auto"
+    static = "static"
+    dynamic = "dynamic"
+
+
+def quantize(
+    model: _options.ModelArgument,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT", help="The file to write.")],
+    inputs: Annotated[Path | None, _options.INPUTS] = None,
+    layout: _options.LayoutOption = Layout.auto,
+    batch_size: _options.BatchSizeOption = None,
+    keys: _options.KeysOption = None,
+    skip: Annotated[
+        list[str] | None,
+        typer.Option(metavar="GLOB", help="Leave the submodules with this path in float. Can be repeated."),
+    ] = None,
+    min_sqnr: Annotated[
+        str, typer.Option(metavar="DB", help="Return layers to float until the output is this close, or off.")
+    ] = _DEFAULT_MIN_SQNR,
+    mode: Annotated[
+        Mode, typer.Option("--mode", metavar="MODE", help="static, dynamic, or auto to choose by layer.")
+    ] = Mode.auto,
+    engine: _options.EngineOption = None,
+    recipe: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Take each layer's precision from this recipe.")
+    ] = None,
+    save_recipe: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the decisions as a recipe, to edit.")
+    ] = None,
+    report: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the report: .html, .json, or else plain text.")
+    ] = None,
+    file_format: Annotated[
+        Format | None,
+        typer.Option(
+            "--format",
+            metavar="FORMAT",
+            help="torchscript, mobile (.ptl), exported (.pt2), onnx (.onnx), or ondevice for a float mobile "
+            "file that quantizes itself on the device. By default, from the suffix of OUT.",
+        ),
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace files that exist.")] = False,
+    as_json: _options.JsonOption = False,
+) -> None:
+    """Quantize a model to int8.
+
+    With --inputs, convolutions are quantized too, and the result is measured against the float model.
+    """
+    floor = _options.threshold(min_sqnr)
+    with terminal(as_json) as term:
+        chosen = choose_format(file_format, output, inputs is not None)
+        if chosen is Format.ondevice and (
+            skip or engine or recipe or save_recipe or report or min_sqnr != _DEFAULT_MIN_SQNR
+        ):
+            raise QuantizationError(
+                "--format ondevice leaves quantizing to the device, so --skip, --min-sqnr, --engine, "
+                "--recipe, --save-recipe and --report do not apply"
+            )
+        if inputs is None and (batch_size or keys or layout is not Layout.auto):
+            raise QuantizationError("--layout, --batch-size and --keys need --inputs")
+        if inputs is None and floor is not None and min_sqnr != _DEFAULT_MIN_SQNR:
+            raise QuantizationError("--min-sqnr needs --inputs, to measure the result with")
+        _check_destinations([output, report, save_recipe], [model, inputs], force)
+        decisions = make_recipe(read_recipe(recipe)) if recipe else None
+
+        log.info("Loading %s", model)
+        module, extra_files = load_model(model)
+        samples = Inputs(inputs, module, model, layout, batch_size, keys) if inputs else None
+        if samples:
+            term.note("Inputs", str(samples))
+        if chosen is Format.ondevice:
+            _write_ondevice(term, module, extra_files, mode, samples, output, force)
+            return
+
+        result = jitquant.quantize(
+            module,
+            samples,
+            mode=mode.value,
+            engine=engine.value if engine else None,
+            skip=skip or (),
+            min_sqnr=floor,
+            recipe=decisions,
+        )
+        reached = result.report.sqnr
+        failed = floor is not None and reached is not None and reached < floor
+
+        # No file gets its name until all are written.
+        with ExitStack() as stack:
+            if report:
+                text = _report_text(result.report, report.suffix.lower(), model.name)
+                stack.enter_context(staged(report, force=force)).write_text(text + "\n", "utf-8")
+            if save_recipe:
+                text = json.dumps(result.report.recipe, indent=2, ensure_ascii=False)
+                stack.enter_context(staged(save_recipe, force=force)).write_text(text + "\n", "utf-8")
+            if not failed:
+                log.info("Writing %s", output)
+                temporary = stack.enter_context(staged(output, force=force))
+                write(chosen, result, samples.first if samples else (), temporary, extra_files)
+
+        show_report(term, result.report)
+        term.json({**json.loads(result.report.to_json()), "output": None if failed else str(output)})
+        if failed:
+            term.error(
+                f"the SQNR ({_text.decibels(reached)}) is below --min-sqnr {floor:g}, "
+                f"so {output} was not written"
+            )
+            raise typer.Exit(ExitCode.BELOW_THRESHOLD)
+        if chosen in (Format.exported, Format.onnx):
+            term.line("These figures are for the TorchScript form of the result.")
+        term.line(f"Wrote {output} ({_text.size(output.stat().st_size)}).")
+
+
+def _check_destinations(written: list[Path | None], read: list[Path | None], force: bool) -> None:
+    sources = {os.path.realpath(path) for path in read if path}
+    seen = set()
+    for path in filter(None, written):
+        real = os.path.realpath(path)
+        if real in sources:
+            raise QuantizationError(f"{path} is also read by this command: write to another file")
+        if real in seen:
+            raise QuantizationError(f"{path} is named for two outputs")
+        seen.add(real)
+        check_destination(path, force=force)
+
+
+def _report_text(report: Report, suffix: str, title: str) -> str:
+    if suffix in (".html", ".htm"):
+        return render(report, title)
+    return report.to_json() if suffix == ".json" else str(report)
+
+
+def _write_ondevice(
+    term: Terminal,
+    module: ScriptModule,
+    extra_files: dict[str, bytes],
+    mode: Mode,
+    samples: Inputs | None,
+    output: Path,
+    force: bool,
+) -> None:
+    # The device calibrates on its own data, so here the inputs only show what calls look like.
+    examples = list(itertools.islice(samples, 4)) if samples else None
+    kind = Mode.static if mode is Mode.static else Mode.dynamic
+    prepared = ondevice.prepare(module, mode=kind.value, example_inputs=examples)
+    with staged(output, force=force) as temporary:
+        write_mobile(prepared, temporary, extra_files)
+    methods = prepared._c._method_names()
+    term.json({"output": str(output), "mode": kind.value, "methods": methods})
+    term.line(f"Wrote {output} ({_text.size(output.stat().st_size)}), ready for {kind.value} quantization.")
+    term.line(f"Methods: {', '.join(methods)}")
