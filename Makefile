@@ -1,0 +1,76 @@
+# Each target sets up what it needs, in .venv/ and build/.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+WERROR ?= ON
+# A compiler that reads libtorch's headers takes up to 2 GB.
+JOBS ?= $(shell $(PYTHON) -c "import os; \
+	print(max(1, min(os.cpu_count(), os.sysconf('SC_PHYS_PAGES') * os.sysconf('SC_PAGE_SIZE') >> 31)))")
+
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+BIN := .venv/bin
+INSTALL := JITQUANT_PREBUILT=1 $(BIN)/python -m pip install --quiet
+# The same flags for every target, so that the core is compiled once.
+CONFIGURE := $(BIN)/cmake -S . -G Ninja --log-level=WARNING "-DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python" \
+	-DJITQUANT_PYTHON=ON -DJITQUANT_WERROR=$(WERROR)
+# install replaces the file where cp would write into it, under a process that has it loaded.
+PLACE_EXTENSION := install -C build/_C.*.so python/jitquant/ && rm -f python/jitquant/_built_for.txt
+
+.PHONY: demo build test lint sanitize googletest clean
+.NOTPARALLEL:
+
+demo: build
+	$(BIN)/jitquant demo
+
+build: .venv/installed
+	$(CONFIGURE) -B build
+	$(BIN)/cmake --build build --target _C --parallel $(JOBS)
+	$(PLACE_EXTENSION)
+
+test: .venv/installed-dev googletest
+	$(CONFIGURE) -B build -DJITQUANT_TESTS=ON
+	$(BIN)/cmake --build build --parallel $(JOBS)
+	$(PLACE_EXTENSION)
+	build/tests/cpp/jitquant_tests --gtest_brief=1
+	$(BIN)/python -m pytest -q
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	find csrc examples tests benchmarks \( -name '*.cpp' -o -name '*.h' \) \
+		-exec $(BIN)/clang-format --dry-run --Werror {} +
+	$(BIN)/mypy
+
+# The sanitized extension goes into a copy of the package. Python is not built with ASan, so the runtime is
+# preloaded, and libstdc++ with it so that ASan can intercept exceptions. Python never frees all it holds.
+sanitize: .venv/installed-dev googletest
+	$(CONFIGURE) -B build-sanitize -DJITQUANT_TESTS=ON -DJITQUANT_SANITIZE=ON
+	$(BIN)/cmake --build build-sanitize --target _C jitquant_tests --parallel $(JOBS)
+	build-sanitize/tests/cpp/jitquant_tests --gtest_brief=1
+	rm -rf build-sanitize/python
+	cp -R python build-sanitize/python
+	cp build-sanitize/_C.*.so build-sanitize/python/jitquant/
+	PYTHONPATH="$(CURDIR)/build-sanitize/python" ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		$(BIN)/python -m pytest -q --capture=sys tests/python/test_conformance.py
+
+googletest:
+	@echo '#include <gtest/gtest.h>' | $(CXX) -std=c++20 -E -x c++ - >/dev/null 2>&1 || { \
+		command -v apt-get >/dev/null || { echo "The C++ tests need GoogleTest: install it first."; exit 1; }; \
+		echo "Installing GoogleTest (libgtest-dev) with apt-get."; \
+		sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); \
+		$$sudo apt-get update -qq && $$sudo apt-get install -y -qq libgtest-dev; }
+
+clean:
+	rm -rf build build-sanitize python/jitquant/_C.*.so python/jitquant/_built_for.txt
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml setup.py | $(BIN)/python
+	$(INSTALL) "$(TORCH)" cmake ninja
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(INSTALL) --editable ".[dev]"
+	touch $@
