@@ -2,6 +2,8 @@
 
 #include <torch/csrc/jit/runtime/operator.h>
 
+#include "ir/static_values.h"
+
 namespace jitquant {
 namespace {
 
@@ -120,6 +122,7 @@ void Aliasing::visit(Block* block) {
 }
 
 void Aliasing::visit(Node* node) {
+  if (isMarkedDeferred(node)) return;
   const Symbol kind = node->kind();
   if (kind == prim::If) {
     for (Block* arm : node->blocks()) {

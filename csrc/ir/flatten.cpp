@@ -206,16 +206,7 @@ class Specializer {
       removeIfUnused(source);
       return true;
     }
-    if (source->kind() == prim::TupleConstruct && node->kind() == prim::TupleUnpack) {
-      for (size_t i = 0; i < node->outputs().size(); ++i) node->output(i)->replaceAllUsesWith(source->input(i));
-      return true;
-    }
-    if (source->kind() == prim::TupleConstruct && node->kind() == prim::TupleIndex) {
-      const auto index = torch::jit::constant_as<int64_t>(node->input(1));
-      if (!index || *index < 0 || *index >= std::ssize(source->inputs())) return false;
-      node->output()->replaceAllUsesWith(source->input(*index));
-      return true;
-    }
+    if (forwardTupleElements(node)) return true;
     if (!isAnyOf(node, {"aten::__is__", "aten::__isnot__"})) return false;
     const auto same = isSameObject(node->input(0), node->input(1), context);
     if (same) node->output()->replaceAllUsesWith(Builder::before(node).constant(*same == is(node, "aten::__is__")));

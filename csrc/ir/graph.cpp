@@ -111,4 +111,21 @@ void removeIfUnused(Node* node) {
   if (!node->hasUses()) node->destroy();
 }
 
+Value* interpose(Value* value, const std::function<Value*()>& make) {
+  const std::vector<Use> uses = value->uses();
+  Value* result = make();
+  for (const Use& use : uses) use.user->replaceInput(use.offset, result);
+  return result;
+}
+
+bool forwardTupleElements(Node* reader) {
+  if (reader->kind() != prim::TupleUnpack && reader->kind() != prim::TupleIndex) return false;
+  Node* tuple = reader->input(0)->node();
+  if (tuple->kind() != prim::TupleConstruct) return false;
+  const auto first = reader->kind() == prim::TupleIndex ? torch::jit::constant_as<int64_t>(reader->input(1)) : 0;
+  if (!first || *first < 0 || *first >= std::ssize(tuple->inputs())) return false;
+  for (Value* output : reader->outputs()) output->replaceAllUsesWith(tuple->input(*first + output->offset()));
+  return true;
+}
+
 }  // namespace jitquant

@@ -71,4 +71,10 @@ void removeDeadCode(Graph& graph);
 
 void removeIfUnused(Node* node);
 
+// Replaces each use of `value` that exists now by what `make` returns, which may itself use `value`.
+Value* interpose(Value* value, const std::function<Value*()>& make);
+
+// Passes what goes into a tuple straight to the nodes that take it out. Returns whether `reader` is one.
+bool forwardTupleElements(Node* reader);
+
 }  // namespace jitquant

@@ -69,6 +69,10 @@ Value* markDeferred(Value* call) {
   return call;
 }
 
+bool isMarkedDeferred(const Node* node) {
+  return node->hasAttribute(deferredMark());
+}
+
 StaticValues::StaticValues(const Program& program, Trust trust) : program_(program), trust_(trust) {
   if (trust != Trust::All) return;
   for (const Method& method : program.methods) {
@@ -132,6 +136,8 @@ std::optional<StaticValues::Facts> StaticValues::derive(Value* value) {
     result.late |= known->late;
   }
   if (!node->hasAttribute(deferredMark()) && !isPure(node)) return std::nullopt;
+  // A late tensor may get other values, but keeps its shape and dtype.
+  result.late &= !isAnyOf(node, {"aten::size", "aten::dim", "aten::numel", "prim::dtype", "prim::device", "prim::is_nested"});
   result.identity = intern(description);
   return result;
 }

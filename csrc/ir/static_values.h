@@ -7,6 +7,7 @@ namespace jitquant {
 
 // Marks a call as static although it cannot run yet: the device computes it when it quantizes.
 Value* markDeferred(Value* call);
+bool isMarkedDeferred(const Node* node);
 
 class StaticValues {
  public:

@@ -28,12 +28,12 @@ void record(at::Tensor values, Record& into) {
   into.histogram.merge(Histogram::of(values, low.item<double>(), high.item<double>()));
 }
 
-void recordError(const at::Tensor& exact, const at::Tensor& rounded, const at::Tensor& sums) {
+void recordError(const at::Tensor& exact, const at::Tensor& rounded, double* sums) {
   const at::NoGradGuard noGrad;
   const double signal = exact.norm().item<double>(), noise = (exact - rounded).norm().item<double>();
   if (!std::isfinite(signal) || !std::isfinite(noise)) return;
-  sums.data_ptr<double>()[0] += signal * signal;
-  sums.data_ptr<double>()[1] += noise * noise;
+  sums[0] += signal * signal;
+  sums[1] += noise * noise;
 }
 
 // On first use, since a static library's initializers run only if the linker keeps them.
@@ -45,9 +45,10 @@ void registerRecordingOps() {
       const at::Tensor bytes = pop(stack).toTensor();
       record(pop(stack).toTensor(), *static_cast<Record*>(bytes.data_ptr()));
     }, kFromSchema));
-    torch::jit::registerOperator(Operator("jitquant::record_error(Tensor exact, Tensor rounded, Tensor(a!) sums) -> ()", [](Stack& stack) {
+    torch::jit::registerOperator(Operator("jitquant::record_error(Tensor exact, Tensor rounded, Tensor(a!) sums, int row) -> ()", [](Stack& stack) {
+      const int64_t row = pop(stack).toInt();
       const at::Tensor sums = pop(stack).toTensor(), rounded = pop(stack).toTensor();
-      recordError(pop(stack).toTensor(), rounded, sums);
+      recordError(pop(stack).toTensor(), rounded, sums.data_ptr<double>() + 2 * row);
     }, kFromSchema));
     return true;
   }();
@@ -111,9 +112,9 @@ Grid gridOf(const Module& probe, const std::string& path) {
   return {qparams.scale.item<double>(), qparams.zeroPoint.item<int64_t>()};
 }
 
-void insertErrorRecord(Builder& builder, Value* exact, Value* rounded, Value* sums) {
+void insertErrorRecord(Builder& builder, Value* exact, Value* rounded, Value* sums, int64_t row) {
   registerRecordingOps();
-  builder.node("jitquant::record_error", {exact, rounded, sums}, {});
+  builder.node("jitquant::record_error", {exact, rounded, sums, row}, {});
 }
 
 }  // namespace jitquant

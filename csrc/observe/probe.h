@@ -32,7 +32,7 @@ class ProbeFactory {
 Sightings sightingsOf(const Module& probe);
 Grid gridOf(const Module& probe, const std::string& path);
 
-// Adds the energy of `exact`, and of its difference from `rounded`, to the two doubles in `sums`.
-void insertErrorRecord(Builder& builder, Value* exact, Value* rounded, Value* sums);
+// Adds the energy of `exact`, and of its difference from `rounded`, to the two doubles in a row of `sums`.
+void insertErrorRecord(Builder& builder, Value* exact, Value* rounded, Value* sums, int64_t row);
 
 }  // namespace jitquant

@@ -41,7 +41,7 @@ Reason checkLayer(Value* weight, Value* bias, StaticValues& statics) {
 }
 
 bool isNone(Value* value, StaticValues& statics) {
-  const auto known = value ? statics.get(value) : IValue();
+  const auto known = value ? statics.get(value) : std::optional(IValue());
   return known && known->isNone();
 }
 
@@ -151,6 +151,10 @@ Reason guardPad(Node* node, StaticValues& statics) {
   }
   Value* fill = argument(node, "value");
   return isNone(fill, statics) || statics.number(fill) == 0 ? Reason() : "the fill value can leave the input's range";
+}
+
+Reason guardLine(Node*, StaticValues&) {
+  return "only 2-D and 3-D upsampling have int8 kernels";
 }
 
 Reason guardMean(Node* node, StaticValues& statics) {

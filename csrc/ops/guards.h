@@ -17,6 +17,7 @@ Reason guardInstanceNorm(Node* node, StaticValues& statics);
 Reason guardPool(Node* node, StaticValues& statics);
 Reason guardDropout(Node* node, StaticValues& statics);
 Reason guardPad(Node* node, StaticValues& statics);
+Reason guardLine(Node* node, StaticValues& statics);
 Reason guardMean(Node* node, StaticValues& statics);
 Reason guardSlope(Node* node, StaticValues& statics);
 

@@ -85,10 +85,9 @@ std::vector<Op> buildTable() {
         "aten::flatten.using_ints", "aten::reshape", "aten::resize", "aten::view", "aten::transpose.int",
         "aten::permute", "aten::contiguous", "aten::squeeze", "aten::squeeze.dim", "aten::squeeze.dims",
         "aten::unsqueeze", "aten::detach", "aten::chunk", "aten::repeat", "aten::repeat_interleave.self_int",
-        "aten::repeat_interleave.self_Tensor", "aten::stack", "aten::__getitem__.t", "prim::ListUnpack",
-        "prim::TupleUnpack", "prim::TupleIndex"},
+        "aten::repeat_interleave.self_Tensor", "aten::stack", "aten::__getitem__.t", "prim::ListUnpack"},
        {.rule = Exact});
-  rows({"prim::ListConstruct", "prim::TupleConstruct"}, {.rule = Exact, .inputs = {}});
+  rows({"prim::ListConstruct"}, {.rule = Exact, .inputs = {}});
   rows({"aten::add.t"}, {.rule = Exact, .inputs = {0, 1}});
   rows({"aten::slice.Tensor", "aten::select.int", "aten::narrow", "aten::t", "aten::split.Tensor",
         "aten::split_with_sizes", "aten::split.sizes", "aten::split", "aten::unflatten.int", "aten::pixel_shuffle",
@@ -107,9 +106,11 @@ std::vector<Op> buildTable() {
   rows({"aten::upsample_nearest2d", "aten::upsample_nearest2d.vec", "aten::upsample_nearest3d",
         "aten::upsample_nearest3d.vec", "aten::upsample_bilinear2d", "aten::upsample_bilinear2d.vec"},
        {.rule = Inherit, .keepsPrecision = true});
-  rows({"aten::clamp", "aten::relu6"}, {.rule = Inherit, .int8InPlace = false});
+  rows({"aten::upsample_nearest1d.vec", "aten::upsample_linear1d.vec"}, {.rule = Inherit, .guard = guardLine});
+  rows({"aten::clamp"}, {.rule = Inherit, .int8InPlace = false});
+  rows({"aten::relu6"}, {.rule = Inherit, .int8InPlace = false, .torchPropagates = false});
   rows({"aten::hardtanh"}, {.rule = Inherit});
-  rows({"aten::leaky_relu"}, {.rule = Inherit, .guard = guardSlope});
+  rows({"aten::leaky_relu"}, {.rule = Inherit, .guard = guardSlope, .keepsPrecision = true});
 
   rows({"aten::sigmoid", "aten::hardsigmoid"}, {.rule = Fixed, .int8InPlace = false, .scale = 1.0 / 256});
   rows({"aten::tanh"}, {.rule = Fixed, .int8InPlace = false, .scale = 2.0 / 256, .zeroPoint = 128});
@@ -200,8 +201,7 @@ bool isWeightUse(const Use& use) {
 bool isActivationUse(const Use& use) {
   const Op* op = opOf(use.user);
   if (!op) return false;
-  return std::ranges::count(op->inputs, use.offset) > 0 || use.user->kind() == prim::ListConstruct ||
-         use.user->kind() == prim::TupleConstruct;
+  return std::ranges::count(op->inputs, use.offset) > 0 || use.user->kind() == prim::ListConstruct;
 }
 
 std::vector<Use> activationUses(Node* node) {
