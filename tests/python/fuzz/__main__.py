@@ -1,0 +1,94 @@
+"""Run many seeds, and print each failing program. A crash or a hang counts as a failure of its seed."""
+
+import argparse
+import multiprocessing
+import sys
+import warnings
+
+import torch
+
+from fuzz.flows import FLOWS, check, flows_for
+from fuzz.program import program
+
+BATCH = 100  # TorchScript never frees compiled classes, so a worker does not live long
+
+
+def work(jobs, pipe):
+    """Send the program's text as each job starts, then its failure, or None."""
+    current = None
+    for seed, flow in jobs:
+        try:
+            if current is None or current.seed != seed:
+                current = None
+                current = program(seed)
+        except Exception as error:
+            pipe.send("")
+            pipe.send(f"the generator failed: {error}")
+            continue
+        pipe.send(str(current))
+        try:
+            check(current, flow)
+            pipe.send(None)
+        except Exception as error:
+            pipe.send(f"{type(error).__name__}: {error}")
+
+
+def outcomes(jobs, timeout):
+    """Yield (job, program text, failure or None), and start a new worker whenever one dies."""
+    context = multiprocessing.get_context("fork")
+    while jobs:
+        batch = jobs[:BATCH]
+        reader, writer = context.Pipe(duplex=False)
+        worker = context.Process(target=work, args=(batch, writer), daemon=True)
+        worker.start()
+        writer.close()
+        for job in batch:
+            jobs, messages = jobs[1:], []
+            try:
+                while len(messages) < 2 and reader.poll(timeout):
+                    messages.append(reader.recv())
+                death = f"no answer in {timeout} s"
+            except EOFError:
+                worker.join()
+                death = f"crashed with exit code {worker.exitcode}"
+            if len(messages) < 2:
+                yield job, "".join(messages), death
+                break
+            yield job, *messages
+        worker.kill()
+        worker.join()
+
+
+def seed_range(text):
+    first, _, stop = text.partition(":")
+    return range(int(first), int(stop) if stop else int(first) + 1)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m fuzz", description=__doc__)
+    parser.add_argument("--seeds", type=seed_range, default=range(300), help="FIRST:STOP, or one seed")
+    parser.add_argument(
+        "--flows", nargs="+", choices=FLOWS, help="default: the main three, and the others in turn"
+    )
+    parser.add_argument("--timeout", type=int, default=60, help="seconds allowed for one flow of one program")
+    parser.add_argument("--brief", action="store_true", help="one line for each failure, and no source")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+
+    jobs = [(seed, flow) for seed in options.seeds for flow in options.flows or flows_for(seed)]
+    failed = set()
+    for (seed, flow), text, failure in outcomes(jobs, options.timeout):
+        if failure is None:
+            continue
+        if seed not in failed and not options.brief:
+            print(f"\n{text}")
+        failed.add(seed)
+        detail = failure.strip().splitlines()[-1][:200] if options.brief else failure
+        print(f"FAIL seed {seed}, {flow}: {detail}", flush=True)
+    print(f"{len(options.seeds)} programs, {len(failed)} failed: {sorted(failed)}")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

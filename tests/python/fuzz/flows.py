@@ -1,0 +1,78 @@
+"""The ways to quantize a program, and the checks that every result must pass."""
+
+import copy
+
+import torch
+from passes import harness
+from support import compare, kernels, reloaded, run, unchanged
+from torch.ao import quantization as aq
+
+import jitquant
+import jitquant.ondevice
+
+
+def static(program):
+    qconfig = aq.default_per_channel_qconfig if program.seed % 2 else aq.default_qconfig
+    return reloaded(jitquant.quantize_jit(program.model, {"": qconfig}, run, [program.inputs]))
+
+
+def dynamic(program):
+    qconfig = [aq.default_dynamic_qconfig, aq.per_channel_dynamic_qconfig, aq.float16_dynamic_qconfig]
+    return reloaded(jitquant.quantize_dynamic_jit(program.model, {"": qconfig[program.seed % 3]}))
+
+
+def auto(program):
+    return reloaded(jitquant.quantize(program.model, copy.deepcopy(program.inputs), min_sqnr=None).module)
+
+
+def ondevice(program):
+    model = reloaded(
+        jitquant.ondevice.prepare(program.model, mode="static" if program.seed % 2 else "dynamic")
+    )
+    model.reset_observers_forward()
+    run(model, program.inputs, ["observe_forward"])
+    run(model, program.inputs[:1], ["quantize_forward"])
+    return reloaded(model)
+
+
+def torchs_steps(program):
+    """Our pass between torch's prepare and finalize, or None where torch's prepare is itself at fault."""
+    if "frozen" in program.form or program.features & {"loop", "string padding", "state"}:
+        return None
+    quant_type = harness.DYNAMIC if program.seed % 3 == 0 else harness.STATIC
+    try:
+        prepared = harness.prepare(reloaded(program.model), program.inputs, None, quant_type)
+        observed = run(reloaded(prepared), program.inputs)
+    except RuntimeError:
+        return None
+    if min(compare(program.want, observed))[0] < 80:  # torch folded a batch norm that it should not have
+        return None
+    return reloaded(harness.convert(harness.OURS, prepared, quant_type))
+
+
+FLOWS = {flow.__name__: flow for flow in (static, dynamic, auto, ondevice, torchs_steps)}
+
+
+def flows_for(seed):
+    return ["static", "dynamic", "auto", *{0: ["ondevice"], 1: ["torchs_steps"]}.get(seed % 5, [])]
+
+
+def always_runs_a_linear(model):
+    graph = model.inlined_graph
+    torch._C._jit_pass_dce(graph)
+    return any(node.kind() == "aten::linear" for node in graph.nodes())
+
+
+def check(program, flow):
+    # The optimizing executor takes most of the time otherwise, so only some programs meet it.
+    with torch.no_grad(), torch.jit.optimized_execution(program.seed % 7 == 0):
+        with unchanged(program.model):
+            result = FLOWS[flow](program)
+        if result is None:
+            return
+        method = "quantized_forward" if flow == "ondevice" else "forward"
+        results = run(result, program.inputs, [method])
+    program.check({key.replace(method, "forward"): value for key, value in results.items()})
+    # The other two flows are free to find that layers this small are not worth quantizing, or cannot be.
+    if flow in ("static", "dynamic", "ondevice") and always_runs_a_linear(program.model):
+        assert kernels(result, method), "nothing was quantized"
