@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 import os
 import pickle
 import pickletools
@@ -10,20 +12,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from jitquant import _text
 from jitquant._errors import QuantizationError
 
 _BEST_DEFLATE_RATIO = 1032
-_DTYPES = {
-    "FloatStorage": "float32",
-    "DoubleStorage": "float64",
-    "HalfStorage": "float16",
-    "LongStorage": "int64",
-    "IntStorage": "int32",
-    "ShortStorage": "int16",
-    "CharStorage": "int8",
-    "ByteStorage": "uint8",
-}
+_CHUNK = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -67,28 +62,73 @@ def pickles_a_module(pickled: bytes) -> bool:
         return False
 
 
+def is_intact(archive: zipfile.ZipFile) -> bool:
+    """Checks what torch.jit.load does not: checksums, and that each tensor lies within its record."""
+    found = records(archive)
+    for entry in found.values():
+        if entry.CRC:  # torch can be told to write none
+            try:
+                with archive.open(entry) as file:
+                    while file.read(_CHUNK):
+                        pass
+            except zipfile.BadZipFile:
+                return False
+    for name in ("data", "constants"):
+        for key, end in _outline(archive, name).ends:
+            record = found.get(f"{name}/{key}")
+            if record and end > record.file_size:
+                return False
+    return True
+
+
 def traced_inputs(path: Path) -> list[object]:
     """The arguments that a model was traced with, each tensor as a TensorSpec; empty if not recorded."""
     with open_archive(path) as archive:
-        try:
-            with archive.open(records(archive)["traced_inputs.pkl"]) as file:
-                return list(_SpecReader(file).load()["forward"])
-        except Exception:  # only a hint, which the model does not need
-            return []
+        methods = _outline(archive, "traced_inputs").value
+    return list(methods.get("forward", [])) if isinstance(methods, dict) else []
 
 
-class _SpecReader(pickle.Unpickler):
-    """Reads shapes and dtypes. It imports nothing, so the pickle can call only what is defined here."""
+class _Inert:
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, _: object) -> None:
+        pass
+
+
+class _Outline(pickle.Unpickler):
+    """Reads a pickle with a TensorSpec for each tensor. It imports nothing, so no foreign code can run."""
+
+    def __init__(self, pickled: bytes) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self.value: object = None
+        self.ends: list[tuple[str, int]] = []  # each tensor's record, and the bytes that it needs of it
 
     def find_class(self, module: str, name: str) -> Any:
-        if name == "_rebuild_tensor_v2":
-            return lambda dtype, _offset, shape, *_: TensorSpec(dtype, shape)
-        if name.endswith("Storage"):
-            return _DTYPES.get(name, name.removesuffix("Storage").lower())
-        return lambda value=None, *_: value  # type tags, which wrap their value
+        if module == "torch" and name.endswith("Storage"):
+            return torch.serialization.StorageType(name).dtype
+        if name == "restore_type_tag":
+            return lambda value, _: value
+        return self._tensor if name == "_rebuild_tensor_v2" else _Inert
 
     def persistent_load(self, storage: Any) -> Any:
-        return storage[1]
+        return storage
+
+    def _tensor(self, storage: Any, offset: int, shape: Any, strides: Any, *_: object) -> TensorSpec:
+        dtype, key = storage[1:3]
+        if all(shape):
+            last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+            self.ends.append((key, (last + 1) * dtype.itemsize))
+        return TensorSpec(str(dtype).removeprefix("torch."), shape)
+
+
+def _outline(archive: zipfile.ZipFile, name: str) -> _Outline:
+    entry = records(archive).get(f"{name}.pkl")
+    outline = _Outline(archive.read(entry) if entry else b"")
+    # Whether a pickle is well formed is for torch to say.
+    with contextlib.suppress(Exception):
+        outline.value = outline.load()
+    return outline
 
 
 def _most(entry: zipfile.ZipInfo, archive_size: int) -> int:

@@ -17,13 +17,14 @@ from pathlib import Path
 import torch
 from torch.jit import ScriptModule
 
-from jitquant._archive import open_archive, pickles_a_module, records
+from jitquant._archive import is_intact, open_archive, pickles_a_module, records
 from jitquant._errors import QuantizationError, gist
 
 _HOW_TO_SCRIPT = (
     'save it with torch.jit.script(model.eval()).save("model.pt") '
     'or torch.jit.trace(model.eval(), example).save("model.pt")'
 )
+_DAMAGED = "is damaged: copy or download it again"
 _WEIGHTS_ONLY = f"load the weights into the model's class in Python, then {_HOW_TO_SCRIPT}"
 
 
@@ -133,13 +134,15 @@ def _check_signature(path: Path) -> None:
 def _read_extra_files(path: Path, archive: zipfile.ZipFile) -> dict[str, bytes]:
     found = records(archive)
     try:
-        if "constants.pkl" in found:
+        if "constants.pkl" in found and is_intact(archive):
             return {
                 name.removeprefix("extra/"): archive.read(entry)
                 for name, entry in found.items()
                 if name.startswith("extra/")
             }
-        if "archive_format" in found:
+        if "constants.pkl" in found:
+            problem = _DAMAGED
+        elif "archive_format" in found:
             problem = "is a torch.export program, not TorchScript: quantize it with jitquant.fx"
         elif "data.pkl" not in found:
             problem = "is a zip archive, but not a TorchScript file"
@@ -148,7 +151,7 @@ def _read_extra_files(path: Path, archive: zipfile.ZipFile) -> dict[str, bytes]:
         else:
             problem = f"holds a state dict or other tensors, not TorchScript: {_WEIGHTS_ONLY}"
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError):
-        problem = "is damaged: copy or download it again"
+        problem = _DAMAGED
     raise QuantizationError(f"{path} {problem}")
 
 
