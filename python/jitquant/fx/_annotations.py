@@ -18,6 +18,8 @@ from torchao.quantization.pt2e.quantizer import (
 )
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
+from jitquant._errors import QuantizationError
+
 from . import _ops
 from ._control_flow import model_and_bodies
 from ._flow import Site
@@ -57,7 +59,7 @@ def root_of(site: Site, specs: Specs) -> Site:
     while isinstance(spec := specs.get(site), SharedQuantizationSpec):
         site = spec.edge_or_node
         if site in seen:
-            raise ValueError(f"the quantizer's shared specs form a cycle at {site}")
+            raise QuantizationError(f"the quantizer's shared specs form a cycle at {site}")
         seen.add(site)
     return site
 

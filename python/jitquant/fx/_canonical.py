@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
 from . import _ops
 from ._nodes import arguments, op_name, value_of
@@ -12,7 +15,9 @@ from ._nodes import arguments, op_name, value_of
 def canonicalize(module: GraphModule) -> None:
     for node in module.graph.nodes:
         if op_name(node) in ("convolution", "_convolution"):
-            _name_convolution(node)
+            given = arguments(node)
+            node.target, node.args = named_convolution(list(given.values()), value_of(given["weight"]).dim())
+            node.kwargs = {}
         if op_name(node) in _ops.WEIGHTED:
             # Some quantizers find a layer only by the call that made it, which few exports record.
             node.meta.setdefault(
@@ -21,17 +26,13 @@ def canonicalize(module: GraphModule) -> None:
     module.recompile()
 
 
-def _name_convolution(node: Node) -> None:
-    """A traced module has one general op for every convolution."""
-    given = arguments(node)
-    rank = value_of(given["weight"]).dim() - 2
-    order: tuple[str, ...]
-    if given["transposed"]:
-        op = getattr(torch.ops.aten, f"conv_transpose{rank}d")
-        node.target = op.default if rank == 1 else op.input
-        order = ("stride", "padding", "output_padding", "groups", "dilation")
-    else:
-        node.target = getattr(torch.ops.aten, f"conv{rank}d").default
-        order = ("stride", "padding", "dilation", "groups")
-    node.args = tuple(given[name] for name in ("input", "weight", "bias", *order))
-    node.kwargs = {}
+def named_convolution(args: Sequence[Any], weight_rank: int) -> tuple[Any, tuple[Any, ...]]:
+    """A traced module has one general op for every convolution. Returns the specific op and its arguments."""
+    source, weight, bias, stride, padding, dilation, is_transposed, output_padding, groups = args[:9]
+    rank = weight_rank - 2
+    if not is_transposed:
+        op = getattr(torch.ops.aten, f"conv{rank}d").default
+        return op, (source, weight, bias, stride, padding, dilation, groups)
+    packet = getattr(torch.ops.aten, f"conv_transpose{rank}d")
+    op = packet.default if rank == 1 else packet.input
+    return op, (source, weight, bias, stride, padding, output_padding, groups, dilation)

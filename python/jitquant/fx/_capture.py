@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,16 +12,15 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
+from jitquant._errors import QuantizationError
+
 from . import _ops
 from ._aliases import find_state
 from ._control_flow import IS_BODY, ControlFlow, control_flow_in, inputs_of
 from ._export import export_dynamic
 from ._masks import EXAMPLE_MAGNITUDE, magnitude
 from ._nodes import arguments, attribute, op_name, value_of, written_inputs
-from ._torch_private import (
-    float_script_to_program,
-    is_quantized_script,
-)
+from ._script.convert import convert, is_quantized, read_script
 from ._trees import leaves
 
 Model = ExportedProgram | nn.Module
@@ -30,29 +30,41 @@ ExampleInputs = tuple[Any, ...] | list[Any] | Tensor
 def to_program(model: Model, example_inputs: ExampleInputs | None) -> ExportedProgram:
     if isinstance(model, ExportedProgram):
         if example_inputs is not None:
-            raise ValueError("an ExportedProgram has its own example inputs: leave example_inputs out")
+            raise QuantizationError("an ExportedProgram has its own example inputs: leave example_inputs out")
         return model
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an ExportedProgram or an nn.Module, not {type(model).__name__}")
     if example_inputs is None:
-        raise ValueError(f"a {type(model).__name__} must be exported first: pass example_inputs=(x, ...)")
+        raise QuantizationError(
+            f"a {type(model).__name__} must be exported first: pass example_inputs=(x, ...)"
+        )
+    args = as_arguments(example_inputs)
+    if not isinstance(model, torch.jit.ScriptModule):
+        with reporting_failure(), torch.no_grad():
+            return export_dynamic(model, args)
+    script = read_script(model)
+    if is_quantized(script):
+        raise QuantizationError("this TorchScript module is already quantized: pass the float one")
+    with reporting_failure():
+        return convert(model, script, args)
+
+
+def as_arguments(example_inputs: ExampleInputs) -> tuple[Any, ...]:
     if not isinstance(example_inputs, tuple | list | Tensor):
         raise TypeError(
             f"example_inputs must be a tuple of positional arguments, not {type(example_inputs).__name__}"
         )
-    args = (example_inputs,) if isinstance(example_inputs, Tensor) else tuple(example_inputs)
-    is_script = isinstance(model, torch.jit.ScriptModule)
-    if is_script and not hasattr(model, "forward"):
-        raise ValueError("this TorchScript module has no forward method")
-    if isinstance(model, torch.jit.ScriptModule) and is_quantized_script(model):
-        raise ValueError("this TorchScript module is already quantized: pass the float one")
+    return (example_inputs,) if isinstance(example_inputs, Tensor) else tuple(example_inputs)
+
+
+@contextmanager
+def reporting_failure() -> Iterator[None]:
     try:
-        with torch.no_grad():
-            if isinstance(model, torch.jit.ScriptModule):
-                return float_script_to_program(model, args)
-            return export_dynamic(model, args)
+        yield
     except Exception as error:
-        raise ValueError(f"the model could not be exported with these example inputs: {error}") from error
+        raise QuantizationError(
+            f"the model could not be exported with these example inputs: {error}"
+        ) from error
 
 
 def functionalize(program: ExportedProgram) -> ExportedProgram:
@@ -67,7 +79,8 @@ def functionalize(program: ExportedProgram) -> ExportedProgram:
     if not any(map(needs_it, all_nodes(program.graph_module))):
         return program
     with torch.no_grad():
-        return program.run_decompositions({})
+        functional: ExportedProgram = program.run_decompositions({})
+    return functional
 
 
 def all_nodes(model: nn.Module) -> Iterator[Node]:

@@ -13,6 +13,8 @@ from torchao.quantization.pt2e.quantizer import (
     QuantizationSpecBase,
 )
 
+from jitquant._errors import QuantizationError
+
 from ._annotations import quant_range
 from ._nodes import op_name
 
@@ -40,7 +42,7 @@ class Constraints:
         )
 
     def check(self, spec: QuantizationSpecBase | None, subject: str) -> None:
-        """Raises a ValueError that names `subject` and the constraint it breaks."""
+        """Raises an error that names `subject` and the constraint it breaks."""
         if (
             not isinstance(spec, QuantizationSpec | FixedQParamsQuantizationSpec)
             or spec.dtype.is_floating_point
@@ -49,10 +51,12 @@ class Constraints:
         low, high = quant_range(spec)
         allowed = self.quant_range.get(spec.dtype, (low, high))
         if low < allowed[0] or high > allowed[1]:
-            raise ValueError(f"{subject} breaks quant_range: {(low, high)} is not within {tuple(allowed)}")
+            raise QuantizationError(
+                f"{subject} breaks quant_range: {(low, high)} is not within {tuple(allowed)}"
+            )
         # Observers keep their least scale in float32.
         if self.min_scale is not None and (least := _least_scale(spec)) < self.min_scale * (1 - 2**-23):
-            raise ValueError(
+            raise QuantizationError(
                 f"{subject} breaks min_scale: its scale can be {least:g}, below {self.min_scale:g}"
             )
 
@@ -60,12 +64,12 @@ class Constraints:
         for op, (_, zero_point) in self.fixed_qparams.items():
             problem = f"config.output_activation breaks fixed_qparams['{op}']"
             if usual is None or usual.dtype.is_floating_point:
-                raise ValueError(f"{problem}: it does not quantize outputs")
+                raise QuantizationError(f"{problem}: it does not quantize outputs")
             low, high = quant_range(usual)
             if not low <= zero_point <= high:
-                raise ValueError(f"{problem}: zero point {zero_point} is outside {(low, high)}")
+                raise QuantizationError(f"{problem}: zero point {zero_point} is outside {(low, high)}")
             if is_symmetric(usual) and zero_point != (low + high + 1) // 2:
-                raise ValueError(f"{problem}: it is symmetric, and the zero point is {zero_point}")
+                raise QuantizationError(f"{problem}: it is symmetric, and the zero point is {zero_point}")
             self.check(self.fixed_spec(op, usual), f"fixed_qparams['{op}']")
 
     def check_output(self, node: Node, spec: QuantizationSpecBase | None) -> None:
@@ -73,7 +77,7 @@ class Constraints:
             return
         wanted = tuple(self.fixed_qparams[op_name(node)])
         if not isinstance(spec, FixedQParamsQuantizationSpec) or (spec.scale, spec.zero_point) != wanted:
-            raise ValueError(f"node '{node.name}' breaks fixed_qparams: its output must use {wanted}")
+            raise QuantizationError(f"node '{node.name}' breaks fixed_qparams: its output must use {wanted}")
 
 
 def _least_scale(spec: QuantizationSpec | FixedQParamsQuantizationSpec) -> float:

@@ -30,7 +30,7 @@ def export_dynamic(module: nn.Module, args: tuple[Any, ...], dynamic_shapes: Any
 
 def _export(module: nn.Module, args: tuple[Any, ...]) -> ExportedProgram:
     args = _fresh(args)
-    shapes = ShapesCollection()
+    shapes: Any = ShapesCollection()
     for leaf in leaves(args):
         if isinstance(leaf, Tensor):
             shapes[leaf] = {axis: Dim.AUTO for axis, size in enumerate(leaf.shape) if size > 1}
@@ -39,7 +39,7 @@ def _export(module: nn.Module, args: tuple[Any, ...]) -> ExportedProgram:
 
 def _fresh(args: tuple[Any, ...]) -> tuple[Any, ...]:
     """Export would take a tensor that is passed twice for one input, and guard on the base of a view."""
-    return map_tensors(lambda tensor: tensor.detach().clone(), args)
+    return tuple(map_tensors(lambda tensor: tensor.detach().clone(), args))
 
 
 def _is_batch_of_one(tensor: Tensor) -> bool:

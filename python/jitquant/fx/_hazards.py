@@ -67,7 +67,10 @@ def find_unsafe_sites(model: GraphModule) -> dict[Site, Kind]:
 
 
 def _output_and_uses(nodes: Iterable[Node]) -> list[Site]:
-    return [site for node in nodes for site in (node, *((node, user) for user in node.users))]
+    sites: list[Site] = []
+    for node in nodes:
+        sites += [node, *((node, user) for user in node.users)]
+    return sites
 
 
 def _find_constants(flow: Flow) -> set[Node]:

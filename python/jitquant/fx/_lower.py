@@ -49,7 +49,8 @@ def lower_like_ops(program: ExportedProgram) -> ExportedProgram:
         if not overload.endswith("out")  # Functionalization has replaced these.
     }
     with torch.no_grad():
-        return program.run_decompositions(table)
+        lowered: ExportedProgram = program.run_decompositions(table)
+    return lowered
 
 
 def _lower_empty_like(x: Tensor, memory_format: torch.memory_format | None = None, **options: Any) -> Tensor:
@@ -70,7 +71,8 @@ def _lower_new(factory: Factory, x: Tensor, *args: Any, **options: Any) -> Tenso
 
 def _randint(size: Sequence[int], *bounds: Any, **options: Any) -> Tensor:
     if isinstance(bounds[-1], Tensor):  # No factory takes its bound from a tensor.
-        wide = torch.randint(2**62, size, **options | {"dtype": torch.int64})
+        wide_options: dict[str, Any] = options | {"dtype": torch.int64}
+        wide = torch.randint(2**62, size, **wide_options)
         return (wide % bounds[-1].long()).to(options["dtype"])
     low, high = bounds if len(bounds) == 2 else (0, *bounds)
     return torch.randint(low, high, size, **options)

@@ -9,6 +9,8 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torchao.quantization.pt2e import quantizer as pt2e
 
+from jitquant._errors import QuantizationError
+
 from . import _ops
 from ._annotations import annotation_of, remove_unsafe_annotations
 from ._canonical import canonicalize
@@ -70,10 +72,12 @@ def prepare(
 def _refuse_quantized(model: nn.Module) -> None:
     for node in all_nodes(model):
         if getattr(node.target, "namespace", None) == "quantized_decomposed":
-            raise ValueError(f"the model is already quantized (see node '{node.name}'): pass the float one")
+            raise QuantizationError(
+                f"the model is already quantized (see node '{node.name}'): pass the float one"
+            )
     for node in all_nodes(model):
         if annotation_of(node):
-            raise ValueError(
+            raise QuantizationError(
                 f"node '{node.name}' is already annotated, and annotations do not survive an export: pass "
                 "the float model, and annotate in a quantizer (torchao's ComposableQuantizer joins several)"
             )

@@ -9,6 +9,8 @@ from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import HistogramObserver, PerChannelMinMaxObserver
 from torchao.quantization.pt2e import quantizer as pt2e
 
+from jitquant._errors import QuantizationError
+
 from ._annotations import remove_unsafe_annotations, root_of, specs_of
 from ._annotator import Annotator
 from ._constraints import Constraints
@@ -31,7 +33,7 @@ class Quantizer(pt2e.Quantizer):  # type: ignore[misc]
             `{"sigmoid": (1 / 256, -128)}`.
 
     Raises:
-        ValueError: `config` breaks one of the backend's constraints.
+        QuantizationError: `config` breaks one of the backend's constraints.
     """
 
     def __init__(
@@ -52,9 +54,11 @@ class Quantizer(pt2e.Quantizer):  # type: ignore[misc]
             raise TypeError("quant_range must map dtypes to ranges, like {torch.int8: (-127, 127)}")
         for op, (scale, _) in (fixed_qparams or {}).items():
             if op not in RULES:
-                raise ValueError(f"fixed_qparams takes the names of quantized ops, like 'tanh', not {op!r}")
+                raise QuantizationError(
+                    f"fixed_qparams takes the names of quantized ops, like 'tanh', not {op!r}"
+                )
             if not scale > 0:
-                raise ValueError(f"fixed_qparams['{op}'] needs a positive scale, not {scale}")
+                raise QuantizationError(f"fixed_qparams['{op}'] needs a positive scale, not {scale}")
         self._config = config or _default_config()
         self._skip = Skip(skip)
         self._constraints = Constraints(dict(quant_range or {}), min_scale, dict(fixed_qparams or {}))

@@ -17,6 +17,8 @@ from torchao.quantization.pt2e.quantizer import (
 )
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
+from jitquant._errors import QuantizationError
+
 from ._annotations import Specs, annotation_of, root_of, specs_of
 from ._flow import Site
 
@@ -60,7 +62,7 @@ def _first_of_group(specs: Specs) -> dict[Site, Site]:
 
     for site in specs:
         if root_of(site, specs) not in specs:
-            raise ValueError(f"the quantizer shares the qparams of {site} with a site that has none")
+            raise QuantizationError(f"the quantizer shares the qparams of {site} with a site that has none")
     for site in specs:
         join(site, root_of(site, specs))
         if not isinstance(site, Node) and site[1].meta[Q_ANNOTATION_KEY].allow_implicit_sharing:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable
 from torch import nn
 from torch.fx import GraphModule, Node
 
+from jitquant._errors import QuantizationError
+
 from ._capture import all_nodes
 from ._modules import MODULE_TYPES, modules_of, script_type_name, type_name
 
@@ -46,7 +48,7 @@ class Skip:
         known |= set(model.meta.get(MODULE_TYPES, {}).items())
         for skipped in self._paths:
             if not any(_is_within(path, skipped) for path, _ in known):
-                raise ValueError(f"skip names the module '{skipped}', which the model does not have")
+                raise QuantizationError(f"skip names the module '{skipped}', which the model does not have")
         for kind in self._types:
             if _type_names(kind).isdisjoint(name for _, name in known):
                 warnings.warn(

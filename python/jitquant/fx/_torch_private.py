@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-import io
-import warnings
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch._export.converter import TS2EPConverter
+import torch.ao.quantization.fx._decomposed  # Importing it defines the ops.
 from torch._guards import detect_fake_mode
 from torch._ops import OpOverload
-from torch.export import ExportedProgram
-from torch.fx import GraphModule, Node
+from torch.export._patches import (
+    register_gru_while_loop_decomposition,
+    register_lstm_while_loop_decomposition,
+)
+from torch.fx import Node
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
-from ._export import export_dynamic
+decomposed = torch.ops.quantized_decomposed
 
 # The submodule through which `ExportedProgram.module()` checks its inputs' shapes.
 INPUT_GUARDS = "_guards_fn"
@@ -33,39 +38,54 @@ def fake_like(tensor: torch.Tensor, neighbour: Node) -> torch.Tensor:
     return tensor if mode is None else mode.from_tensor(tensor, static_shapes=True)
 
 
-def is_quantized_script(module: torch.jit.ScriptModule) -> bool:
-    graph = module.inlined_graph
-    blocks = [graph]
-    while blocks:
-        for node in blocks.pop().nodes():
-            if node.kind().startswith(("quantized::", "aten::quantize_per_", "aten::dequantize")):
-                return True
-            blocks.extend(node.blocks())
-    return False
+def schema_of_op(op: OpOverload) -> Any:
+    return op._schema
 
 
-def float_script_to_program(
-    module: torch.jit.ScriptModule, example_inputs: tuple[Any, ...], dynamic_shapes: Any = None
-) -> ExportedProgram:
-    """Converts a float TorchScript module, which is left as it was. Dimensions are dynamic by default."""
-
-    class Converter(TS2EPConverter):
-        def retrace_as_exported_program(
-            self, gm: GraphModule, name_to_constant: dict[str, Any]
-        ) -> ExportedProgram:
-            return export_dynamic(gm, example_inputs, dynamic_shapes)
-
-    with warnings.catch_warnings():
-        # Both are about the converter's own bookkeeping.
-        warnings.filterwarnings("ignore", "Manually populate")
-        warnings.filterwarnings("ignore", "Attempted to insert a get_attr Node")
-        return Converter(_copy_with_own_graphs(module), example_inputs).convert()
+def script_op(schema: str) -> OpOverload | None:
+    """The op of a TorchScript node. Control flow, and the ops that build values, have none."""
+    namespace, _, full_name = schema.partition("(")[0].partition("::")
+    name, _, overload = full_name.partition(".")
+    packet = getattr(getattr(torch.ops, namespace), name, None) if name else None
+    op = getattr(packet, overload or "default", None)
+    return op if isinstance(op, OpOverload) else None
 
 
-def _copy_with_own_graphs(module: torch.jit.ScriptModule) -> torch.jit.ScriptModule:
-    # The converter inlines `forward` in place, and a deepcopy would share that graph.
-    file = io.BytesIO()
-    torch.jit.save(module, file)
-    file.seek(0)
-    copy: torch.jit.ScriptModule = torch.jit.load(file)
-    return copy
+def script_object(module: torch.jit.ScriptModule) -> Any:
+    """The module inside the Python wrapper, whose own attributes hide some of the module's."""
+    return module._c
+
+
+def script_attribute(owner: Any, name: str) -> Any:
+    return owner.getattr(name)
+
+
+def script_parameters(module: torch.jit.ScriptModule) -> list[tuple[str, Any]]:
+    """The name and the default of each argument of `forward`."""
+    return [
+        (formal.name, formal.default_value if formal.has_default_value() else inspect.Parameter.empty)
+        for formal in script_object(module)._get_method("forward").schema.arguments[1:]
+    ]
+
+
+def has_script_hooks(module: torch.jit.ScriptModule) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def require(condition: Any) -> None:
+    """Makes the program check a condition on data."""
+    torch._check(condition)
+
+
+@contextmanager
+def rehearsal(symbol: torch.SymBool) -> Iterator[None]:
+    """In the export that `symbol` belongs to, ops meanwhile give their shapes and are not recorded."""
+    with disable_proxy_modes_tracing(), symbol.node.shape_env.ignore_fresh_unbacked_symbols():
+        yield
+
+
+@contextmanager
+def free_sequence_lengths() -> Iterator[None]:
+    """Otherwise export finds the shapes of an LSTM or GRU by unrolling it, which fixes the length."""
+    with register_lstm_while_loop_decomposition(), register_gru_while_loop_decomposition():
+        yield

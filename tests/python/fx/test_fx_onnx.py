@@ -1,0 +1,108 @@
+"""TorchScript modules as ONNX files, run by ONNX Runtime."""
+
+import subprocess
+import sys
+from collections import Counter
+
+import onnx
+import onnxruntime
+import pytest
+import torch
+from fx_scripts import QDQ, Base, Mlp, X, as_tuple, qdq_case, scripted
+from fx_support import sqnr
+from torch.ao import quantization as ao
+
+from jitquant._onnx import export_onnx
+
+FLOAT_LAYERS = {"Conv", "FusedConv", "Gemm", "FusedGemm", "MatMul", "FusedMatMul"}
+KERNELS = {
+    "torch scripted": {"QLinearConv": 2, "QGemm": 1},
+    "torch traced": {"QLinearConv": 2, "QGemm": 1},
+    "torch dynamic": {"MatMulIntegerToFloat": 2},
+    "StaticLinear": {"MatMulInteger": 1},
+    "DynamicLinear": {"DynamicQuantizeMatMul": 1},
+}
+
+
+def load(path):
+    """A function that runs the file, and a count of the kernels that it runs on."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(path.with_name("optimized.onnx"))
+    runtime = onnxruntime.InferenceSession(path, options)
+    names = [formal.name for formal in runtime.get_inputs()]
+
+    def run(*inputs):
+        feed = {name: x.numpy() for name, x in zip(names, inputs, strict=True)}
+        return [torch.from_numpy(result) for result in runtime.run(None, feed)]
+
+    return run, Counter(node.op_type for node in onnx.load(options.optimized_model_filepath).graph.node)
+
+
+@pytest.mark.parametrize("name", QDQ)
+def test_a_qdq_module_runs_at_other_sizes_with_its_layers_on_int8_kernels(name, tmp_path):
+    module, calls = qdq_case(name)
+    export_onnx(module, calls[0], tmp_path / "model.onnx")
+    run, kernels = load(tmp_path / "model.onnx")
+    for inputs in calls:
+        for expected, actual in zip(as_tuple(module(*inputs)), run(*inputs), strict=True):
+            # The kernels round biases to integers.
+            assert sqnr(expected, actual) > (30 if name in KERNELS else 60)
+    if name in KERNELS:
+        assert KERNELS[name].items() <= kernels.items() and FLOAT_LAYERS.isdisjoint(kernels)
+
+
+class Scaled(Base):
+    def forward(self, x, gain: int):
+        return self.a(x) * gain
+
+
+def test_a_float_module_replaces_a_file_and_leaves_no_other(tmp_path, capfd):
+    path, module = tmp_path / "model.onnx", scripted(Scaled)
+    path.write_text("old")
+    export_onnx(module, (X, 3), str(path))
+    assert list(tmp_path.iterdir()) == [path]
+    assert capfd.readouterr() == ("", "")
+    torch.testing.assert_close(load(path)[0](X[:2])[0], module(X[:2], 3))
+
+
+class Stateful(Base):
+    def forward(self, x):
+        self.a.bias.data.add_(1)
+        return self.a(x)
+
+
+class Eigenvalues(Base):
+    def forward(self, x):
+        return torch.linalg.eigvalsh(x.t() @ x)
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: ao.quantize_dynamic_jit(scripted(Mlp), {"": ao.default_dynamic_qconfig}), "finalized"),
+        (lambda: scripted(Stateful), "'a.bias', and an ONNX model has no state"),
+        (lambda: scripted(Eigenvalues), "could not be written as ONNX.*eigh"),
+    ],
+)
+def test_a_refusal_leaves_the_old_file(build, message, tmp_path):
+    path = tmp_path / "model.onnx"
+    path.write_text("old")
+    with pytest.raises(ValueError, match=message):
+        export_onnx(build(), X, path)
+    assert list(tmp_path.iterdir()) == [path] and path.read_text() == "old"
+
+
+def test_a_path_that_cannot_be_written(tmp_path):
+    with pytest.raises(ValueError, match="no folder"):
+        export_onnx(scripted(Mlp), X, tmp_path / "missing" / "model.onnx")
+
+
+def test_the_import_needs_no_extra_and_the_call_says_what_to_install():
+    code = (
+        "import sys; sys.modules.update(torchao=None, onnx=None, onnxscript=None)\n"
+        "from jitquant._onnx import export_onnx; export_onnx(None, (), 'unused')"
+    )
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    assert "needs onnx, onnxscript, torchao: install jitquant[onnx]" in result.stderr
