@@ -37,12 +37,21 @@ class Torch(NamedTuple):
     folder: str
 
 
+def venv_creator() -> str | None:
+    """If this build runs in a venv made for it, the interpreter that made it. Python 3.11 records that."""
+    settings = Path(sys.prefix, "pyvenv.cfg")
+    if "build-env-" not in Path(sys.prefix).name or not settings.exists():
+        return None
+    found = re.search(r"^command = (.+?) -m venv", settings.read_text("utf-8"), re.MULTILINE)
+    return found[1] if found else None
+
+
 @functools.cache
 def find_torch() -> Torch | None:
-    # pip isolates a build with these variables. Without them, the interpreter sees its own packages again.
+    # pip isolates a build with these variables. Without them, an interpreter sees its own packages again.
     unisolated = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "PYTHONNOUSERSITE")}
-    for environment in (os.environ, unisolated):
-        probe = subprocess.run([sys.executable, "-c", FIND_TORCH], env=environment, capture_output=True)
+    for python, environment in ((sys.executable, os.environ), (venv_creator() or sys.executable, unisolated)):
+        probe = subprocess.run([python, "-c", FIND_TORCH], env=environment, capture_output=True)
         if probe.returncode == 0:
             version, folder = os.fsdecode(probe.stdout).splitlines()[-2:]
             if not OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= NEWEST:
@@ -57,10 +66,11 @@ def get_requires_for_build_wheel(config_settings: dict[str, str] | None = None) 
         requirements += ["cmake>=3.22", "ninja"]
     if find_torch():
         return requirements
-    if Path(sys.prefix).parent.name.startswith("builds-v"):
-        # Building against another torch would make uv replace the user's.
+    under_uv = Path(sys.prefix).parent.name.startswith("builds-v")
+    if under_uv or (Path(sys.prefix).name.startswith("pip-build-env-") and not venv_creator()):
+        # Building against another torch would make the installer replace the user's.
         sys.exit(
-            "uv hides the installed torch from this build: "
+            "the installer hides the installed torch from this build: "
             "install torch, setuptools, cmake and ninja, then pass --no-build-isolation"
         )
     return [*requirements, TORCH_RANGE]
