@@ -3,6 +3,7 @@
 #include <torch/csrc/jit/frontend/resolver.h>
 
 #include <mutex>
+#include <ranges>
 
 namespace jitquant {
 namespace {
@@ -65,6 +66,12 @@ Value* Builder::getAttr(Value* object, const std::string& name) {
   return insert(graph().createGetAttr(object, name))->output();
 }
 
+Value* Builder::readPath(const std::string& path) {
+  Value* value = graph().inputs()[0];
+  for (const auto name : std::views::split(path, '.')) value = getAttr(value, {name.begin(), name.end()});
+  return value;
+}
+
 void Builder::setAttr(Value* object, const std::string& name, const Operand& value) {
   insert(graph().createSetAttr(object, name, values({value})[0]));
 }
@@ -114,11 +121,15 @@ void Builder::raise(const std::string& message) {
   node("prim::RaiseException", {message, std::string("builtins.RuntimeError")}, {});
 }
 
+Value* Builder::inlined(Graph& callee, const std::vector<Value*>& arguments) {
+  const torch::jit::WithInsertPoint here(next_);
+  return torch::jit::insertGraph(graph(), callee, arguments)[0];
+}
+
 Value* Builder::script(const char* source, const std::vector<Operand>& arguments) {
   const auto inputs = values(arguments);
   Node* previous = next_->prev();
-  const torch::jit::WithInsertPoint here(next_);
-  Value* result = torch::jit::insertGraph(graph(), *compiledSnippet(source), inputs)[0];
+  Value* result = inlined(*compiledSnippet(source), inputs);
   for (Node* added = previous->next(); added != next_; added = added->next()) {
     added->setScope(scope_);
     for (Block* block : added->blocks()) {

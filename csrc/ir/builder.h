@@ -32,6 +32,7 @@ class Builder {
   Value* constant(const IValue& value);
   Value* list(const TypePtr& element, const std::vector<Value*>& values);
   Value* getAttr(Value* object, const std::string& name);
+  Value* readPath(const std::string& path);  // a chain of GetAttr from self
   void setAttr(Value* object, const std::string& name, const Operand& value);
   Value* callMethod(Value* object, const std::string& name, const std::vector<Operand>& arguments);
 
@@ -42,6 +43,8 @@ class Builder {
   Value* select(Value* condition, const Arm& ifTrue, const Arm& ifFalse);
   void when(Value* condition, const std::function<void(Builder&)>& body);
   void raise(const std::string& message);
+
+  Value* inlined(Graph& callee, const std::vector<Value*>& arguments);
 
   // Inlines `source`, a TorchScript function named f. Each source is compiled once.
   Value* script(const char* source, const std::vector<Operand>& arguments);

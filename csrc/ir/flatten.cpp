@@ -52,14 +52,13 @@ bool mayBeNone(const Value* value) {
 // One walk that inlines calls and resolves what is static, so that dead branches are never inlined.
 class Specializer {
  public:
-  Specializer(Program& program, StaticValues::Trust trust, bool markHelperCalls)
-      : program_(program), statics_(program, trust), inlining_(trust == StaticValues::Trust::ImmutableOnly),
-        markHelperCalls_(markHelperCalls) {}
+  Specializer(Program& program, StaticValues::Trust trust)
+      : program_(program), statics_(program, trust), inlining_(trust == StaticValues::Trust::ImmutableOnly) {}
 
   // Returns whether a branch was resolved.
   bool run() {
     for (Method& method : program_.methods) {
-      visit(method.graph->block(), Context{scopeFor("")});
+      visit(method.graph->block(), Context{&method, scopeFor("")});
       removeDeadCode(*method.graph);
     }
     return resolvedBranch_;
@@ -67,9 +66,9 @@ class Specializer {
 
  private:
   struct Context {
+    const Method* method;
     torch::jit::ScopePtr scope;
     size_t depth = 0;
-    bool inHelper = false;
     bool inProjection = false;
   };
 
@@ -151,7 +150,7 @@ class Specializer {
       callee = &torch::jit::toGraphFunction(receiver->type()->getMethod(call->s(attr::name)));
       const std::string path = accessPath(call->input(0));
       context.scope = scopeFor(path);
-      if (path.empty()) noteHelperCall(call, context);
+      if (path.empty()) program_.callers[call->s(attr::name)].insert(context.method->name);
     }
     if (!callee) return;
     callee->ensure_defined();
@@ -160,16 +159,6 @@ class Specializer {
       call->output()->replaceAllUsesWith(insertBefore(call, *callee->graph(), call->inputs().slice(skipped)));
       call->destroy();
     });
-  }
-
-  void noteHelperCall(Node* call, Context& context) {
-    const std::string& name = call->s(attr::name);
-    program_.helpers.insert(name);
-    if (!markHelperCalls_ || context.inHelper || name.starts_with('_')) return;
-    context.inHelper = true;
-    // A print keeps its inputs alive and writes none of them, which is all that a mark needs.
-    const auto arguments = call->inputs().slice(1);
-    Builder::before(call).node("prim::Print", {arguments.begin(), arguments.end()}, {})->s_(attr::name, name);
   }
 
   static Value* insertBefore(Node* node, Graph& callee, c10::ArrayRef<Value*> inputs) {
@@ -231,20 +220,20 @@ class Specializer {
 
   Program& program_;
   StaticValues statics_;
-  bool inlining_, markHelperCalls_;
+  bool inlining_;
   bool resolvedBranch_ = false;
   size_t visited_ = 0;
 };
 
 }  // namespace
 
-void flatten(Program& program, Warnings& warnings, bool markHelperCalls) {
+void flatten(Program& program, Warnings& warnings) {
   checkSource(program, warnings);
   InlinedSize sizes;
   for (Method& method : program.methods) sizes.of(*method.graph);
 
   program.state = assignableSlots(program.source);
-  Specializer(program, StaticValues::Trust::ImmutableOnly, markHelperCalls).run();
+  Specializer(program, StaticValues::Trust::ImmutableOnly).run();
   for (Method& method : program.methods) torch::jit::EraseShapeInformation(method.graph);
   moveToCpu(program, warnings);
   simplify(program);
@@ -255,11 +244,7 @@ void simplify(Program& program) {
   // A resolved branch can take a write with it, which makes more attributes static.
   do {
     findState(program);
-  } while (Specializer(program, StaticValues::Trust::All, false).run());
-}
-
-std::string markedHelperCall(Node* node) {
-  return node->kind() == prim::Print && node->hasAttribute(attr::name) ? node->s(attr::name) : "";
+  } while (Specializer(program, StaticValues::Trust::All).run());
 }
 
 }  // namespace jitquant

@@ -11,11 +11,7 @@ namespace jitquant {
 constexpr size_t kMaxNesting = 200;
 constexpr size_t kMaxInlinedNodes = 2'000'000;
 
-// With `markHelperCalls`, a call of another public method of the root leaves a mark with its arguments.
-void flatten(Program& program, Warnings& warnings, bool markHelperCalls = false);
-
-// The name of the method whose call left this mark, or empty.
-std::string markedHelperCall(Node* node);
+void flatten(Program& program, Warnings& warnings);
 
 // Resolves what has become static since flatten, such as branches in an inlined snippet.
 void simplify(Program& program);

@@ -93,6 +93,11 @@ std::string joinPath(const std::string& parent, const std::string& child) {
   return parent.empty() ? child : parent + "." + child;
 }
 
+std::string parentPath(const std::string& path) {
+  const size_t dot = path.rfind('.');
+  return dot == std::string::npos ? "" : path.substr(0, dot);
+}
+
 std::string describePath(const std::string& path) {
   return path.empty() ? "the root module" : "module '" + path + "'";
 }

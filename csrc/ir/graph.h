@@ -61,6 +61,7 @@ bool callsFunction(Node* call, std::string_view qualifiedName);
 std::string pathOf(Node* node);
 torch::jit::ScopePtr scopeFor(const std::string& path);
 std::string joinPath(const std::string& parent, const std::string& child);
+std::string parentPath(const std::string& path);
 std::string describePath(const std::string& path);
 
 // Moves the nodes of one arm in front of the `if`, and removes the `if`.

@@ -70,6 +70,17 @@ void addMethod(Module& module, const Method& method) {
   }
 }
 
+c10::FunctionSchema schemaOf(const Graph& graph) {
+  std::vector<c10::Argument> arguments, returns;
+  for (const Value* input : graph.inputs()) arguments.emplace_back(input->debugNameBase(), input->type());
+  for (const Value* output : graph.outputs()) returns.emplace_back("", output->type());
+  return {"", "", std::move(arguments), std::move(returns)};
+}
+
+bool isPrivateName(const std::string& name) {
+  return name.starts_with('_') && !name.ends_with("__");
+}
+
 void requireMethod(const Module& module, const std::string& name) {
   if (module.find_method(name)) return;
   std::vector<std::string> names;
@@ -80,6 +91,16 @@ void requireMethod(const Module& module, const std::string& name) {
 
 void forEachModule(const Module& root, const std::function<void(const std::string&, const Module&)>& visit) {
   visitModules("", root, 0, visit);
+}
+
+void forEachSlot(const Module& root, const std::function<void(const std::string&, const Module&, const Slot&, const IValue&)>& visit) {
+  forEachModule(root, [&](const std::string& path, const Module& module) {
+    const auto type = module.type();
+    for (size_t i = 0; i < type->numAttributes(); ++i) {
+      const std::string& name = type->getAttributeName(i);
+      visit(joinPath(path, name), module, {module._ivalue().get(), name}, slotValue(module, i));
+    }
+  });
 }
 
 IValue slotValue(const Module& module, size_t slot) {

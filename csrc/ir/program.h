@@ -32,7 +32,7 @@ struct Program {
   std::set<Slot> state;  // attributes that the methods change
   std::set<Slot> kept;   // attributes that the user may change, so they are read at each call
   std::set<Slot> late;   // attributes that passes may look at, but not replace by their value
-  std::set<std::string> helpers;  // methods that another method calls
+  std::map<std::string, std::set<std::string>> callers;  // of each method that other methods call
 };
 
 // The methods, then the hooks, of a class. Their graphs are the class's own.
@@ -41,10 +41,19 @@ std::vector<Method> methodsOf(const c10::ClassType& type);
 // Adds a method or hook that runs `method.graph`, whose first input must have the module's type.
 void addMethod(Module& module, const Method& method);
 
+// The arguments and results that a graph has.
+c10::FunctionSchema schemaOf(const Graph& graph);
+
+// Whether a method's name says that it is not for callers outside its class.
+bool isPrivateName(const std::string& name);
+
 void requireMethod(const Module& module, const std::string& name);
 
 // Calls `visit(path, submodule)` for the root and all below it. Slots that hold no module are passed over.
 void forEachModule(const Module& root, const std::function<void(const std::string&, const Module&)>& visit);
+
+// Calls `visit(path, owner, slot, value)` for each attribute of the root and all below it.
+void forEachSlot(const Module& root, const std::function<void(const std::string&, const Module&, const Slot&, const IValue&)>& visit);
 
 // The attribute's value, or None if the type declares a slot that the instance lacks.
 IValue slotValue(const Module& module, size_t slot);

@@ -16,15 +16,21 @@ void collectAssignments(Graph& graph, std::set<Graph*>& seen, Assignments& assig
   }
 }
 
-void forEachSlot(const Module& root, const std::function<void(const Module&, const Slot&, const IValue&)>& visit) {
-  forEachModule(root, [&](const std::string&, const Module& module) {
-    for (size_t i = 0; i < module.type()->numAttributes(); ++i) {
-      visit(module, {module._ivalue().get(), module.type()->getAttributeName(i)}, slotValue(module, i));
-    }
+void addSlotsSharingStorage(const Module& root, std::set<Slot>& state) {
+  std::set<const void*> changing;
+  forEachSlot(root, [&](const std::string&, const Module&, const Slot& slot, const IValue& value) {
+    if (state.contains(slot)) collectStorage(value, changing);
+  });
+  if (changing.empty()) return;
+  forEachSlot(root, [&](const std::string&, const Module&, const Slot& slot, const IValue& value) {
+    std::set<const void*> own;
+    collectStorage(value, own);
+    if (std::ranges::any_of(own, [&](const void* storage) { return changing.contains(storage); })) state.insert(slot);
   });
 }
 
-// The storages and containers that a value holds.
+}  // namespace
+
 void collectStorage(const IValue& value, std::set<const void*>& found) {
   if (value.isTensor()) {
     if (value.toTensor().has_storage()) found.insert(value.toTensor().storage().unsafeGetStorageImpl());
@@ -39,21 +45,6 @@ void collectStorage(const IValue& value, std::set<const void*>& found) {
   }
 }
 
-void addSlotsSharingStorage(const Module& root, std::set<Slot>& state) {
-  std::set<const void*> changing;
-  forEachSlot(root, [&](const Module&, const Slot& slot, const IValue& value) {
-    if (state.contains(slot)) collectStorage(value, changing);
-  });
-  if (changing.empty()) return;
-  forEachSlot(root, [&](const Module&, const Slot& slot, const IValue& value) {
-    std::set<const void*> own;
-    collectStorage(value, own);
-    if (std::ranges::any_of(own, [&](const void* storage) { return changing.contains(storage); })) state.insert(slot);
-  });
-}
-
-}  // namespace
-
 std::set<Slot> assignableSlots(const Module& root) {
   Assignments assignments;
   std::set<Graph*> seen;
@@ -63,7 +54,7 @@ std::set<Slot> assignableSlots(const Module& root) {
     }
   });
   std::set<Slot> slots;
-  forEachSlot(root, [&](const Module& owner, const Slot& slot, const IValue&) {
+  forEachSlot(root, [&](const std::string&, const Module& owner, const Slot& slot, const IValue&) {
     if (assignments.contains({owner.type().get(), slot.second})) slots.insert(slot);
   });
   return slots;
@@ -98,7 +89,7 @@ void findState(Program& program) {
         state.insert(slot);
       } else if (const auto child = moduleAt(node->output(), program.source)) {
         if (!isUsedAsValue(node->output())) continue;
-        forEachSlot(*child, [&](const Module&, const Slot& inner, const IValue&) { state.insert(inner); });
+        forEachSlot(*child, [&](const std::string&, const Module&, const Slot& inner, const IValue&) { state.insert(inner); });
       } else if (aliasing.isWritten(node->output()) ||
                  (aliasing.isStored(node->output()) && !node->output()->type()->isSubtypeOf(*c10::NumberType::get()))) {
         state.insert(slot);

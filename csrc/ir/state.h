@@ -5,6 +5,9 @@
 
 namespace jitquant {
 
+// Adds the storages and containers that a value holds.
+void collectStorage(const IValue& value, std::set<const void*>& found);
+
 // An upper bound that needs no inlining: each attribute that some method of its class assigns.
 std::set<Slot> assignableSlots(const Module& root);
 

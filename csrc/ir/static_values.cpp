@@ -137,7 +137,7 @@ std::optional<StaticValues::Facts> StaticValues::derive(Value* value) {
   }
   if (!node->hasAttribute(deferredMark()) && !isPure(node)) return std::nullopt;
   // A late tensor may get other values, but keeps its shape and dtype.
-  result.late &= !isAnyOf(node, {"aten::size", "aten::dim", "aten::numel", "prim::dtype", "prim::device", "prim::is_nested"});
+  result.late &= !isAnyOf(node, {"aten::size", "aten::dim", "aten::numel", "prim::dtype", "prim::device", "prim::is_nested", "prim::is_cuda", "aten::len", "aten::is_floating_point", "aten::__is__", "aten::__isnot__"});
   result.identity = intern(description);
   return result;
 }

@@ -45,10 +45,15 @@ void registerRecordingOps() {
       const at::Tensor bytes = pop(stack).toTensor();
       record(pop(stack).toTensor(), *static_cast<Record*>(bytes.data_ptr()));
     }, kFromSchema));
-    torch::jit::registerOperator(Operator("jitquant::record_error(Tensor exact, Tensor rounded, Tensor(a!) sums, int row) -> ()", [](Stack& stack) {
+    torch::jit::registerOperator(Operator("jitquant::record_error(Tensor exact, Tensor rounded, Tensor(a!) table, int row) -> ()", [](Stack& stack) {
       const int64_t row = pop(stack).toInt();
-      const at::Tensor sums = pop(stack).toTensor(), rounded = pop(stack).toTensor();
-      recordError(pop(stack).toTensor(), rounded, sums.data_ptr<double>() + 2 * row);
+      const at::Tensor table = pop(stack).toTensor(), rounded = pop(stack).toTensor();
+      recordError(pop(stack).toTensor(), rounded, table.data_ptr<double>() + kTrialColumns * row);
+    }, kFromSchema));
+    // It claims to write, so that no pass takes its answer for a constant.
+    torch::jit::registerOperator(Operator("jitquant::is_on(Tensor(a!) table, int row) -> bool", [](Stack& stack) {
+      const int64_t row = pop(stack).toInt();
+      stack.emplace_back(pop(stack).toTensor().data_ptr<double>()[kTrialColumns * row + 2] != 0);
     }, kFromSchema));
     return true;
   }();
@@ -112,9 +117,13 @@ Grid gridOf(const Module& probe, const std::string& path) {
   return {qparams.scale.item<double>(), qparams.zeroPoint.item<int64_t>()};
 }
 
-void insertErrorRecord(Builder& builder, Value* exact, Value* rounded, Value* sums, int64_t row) {
+Value* insertSwitch(Builder& builder, Value* table, int64_t row) {
   registerRecordingOps();
-  builder.node("jitquant::record_error", {exact, rounded, sums, row}, {});
+  return builder.call("jitquant::is_on", {table, row}, c10::BoolType::get());
+}
+
+void insertErrorRecord(Builder& builder, Value* exact, Value* rounded, Value* table, int64_t row) {
+  builder.node("jitquant::record_error", {exact, rounded, table, row}, {});
 }
 
 }  // namespace jitquant

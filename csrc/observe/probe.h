@@ -32,7 +32,9 @@ class ProbeFactory {
 Sightings sightingsOf(const Module& probe);
 Grid gridOf(const Module& probe, const std::string& path);
 
-// Adds the energy of `exact`, and of its difference from `rounded`, to the two doubles in a row of `sums`.
-void insertErrorRecord(Builder& builder, Value* exact, Value* rounded, Value* sums, int64_t row);
+// A trial's table has three doubles a layer: the energy of its output, that of its error, and its switch.
+constexpr int64_t kTrialColumns = 3;
+Value* insertSwitch(Builder& builder, Value* table, int64_t row);
+void insertErrorRecord(Builder& builder, Value* exact, Value* rounded, Value* table, int64_t row);
 
 }  // namespace jitquant

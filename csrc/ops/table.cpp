@@ -145,6 +145,11 @@ const std::vector<Op>& opTable() {
   return table;
 }
 
+std::string_view nameOf(Rule rule) {
+  constexpr std::array kNames{"weighted", "observed", "scalar", "exact", "inherit", "fixed", "metadata", "like"};
+  return kNames.at(static_cast<size_t>(rule));
+}
+
 const Op* opOf(Node* node) {
   static const auto rows = [] {
     std::unordered_map<std::string_view, const Op*> index;

@@ -45,6 +45,7 @@ struct Op {
 };
 
 const std::vector<Op>& opTable();
+std::string_view nameOf(Rule rule);
 const Op* opOf(Node* node);
 bool hasRule(Node* node, Rule rule);
 Reason guardOf(Node* node, StaticValues& statics);

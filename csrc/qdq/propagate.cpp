@@ -118,6 +118,8 @@ Node* Propagator::throughFloat(Node* node) {
   if (!op->int8InPlace || target_ == Target::OwnLowering) node = makeFunctional(node);
   if (target_ == Target::TorchFinalize && boundsOf(node, statics_)) roundBounds(node, quantized);
 
+  if (target_ == Target::OwnLowering) node->i_(int8Mark(), 1);
+
   const std::vector<Use> uses = node->output()->uses();
   Builder builder = Builder::after(node);
   const bool modelled = op->rule == Rule::Scalar && target_ == Target::OwnLowering;
@@ -181,7 +183,7 @@ QParamValues Propagator::scalarQParams(Builder& builder, Node* node, Value* quan
   return uint8QParams(builder, {*statics_.number(both->input(0)), static_cast<int64_t>(*statics_.number(both->input(1)))});
 }
 
-bool readsInt8(const Node* node) {
+bool isPropagated(const Node* node) {
   return node->hasAttribute(int8Mark());
 }
 

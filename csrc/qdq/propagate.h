@@ -43,8 +43,9 @@ class Propagator {
   const Aliasing& aliasing_;
 };
 
-// Whether propagation for our own lowering made this exact op read a quantized tensor.
-bool readsInt8(const Node* node);
+// Whether propagation for our own lowering made this pool read a quantized tensor, or gave this op's
+// output the grid that its kernel derives.
+bool isPropagated(const Node* node);
 
 //   size(dequantize(q))      becomes      size(q)
 void dropNeedlessDequantize(Graph& graph, const Aliasing& aliasing);

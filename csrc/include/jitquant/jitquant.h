@@ -6,7 +6,8 @@
 namespace jitquant {
 
 // Inserts the observers that `qconfigs` name. Run a static result on typical inputs, then convert it.
-torch::jit::Module prepare(const torch::jit::Module& module, const QConfigs& qconfigs, QuantType type, Warnings& warnings);
+// `shareWeights` saves a copy of them, for a result that is converted at once and with nothing preserved.
+torch::jit::Module prepare(const torch::jit::Module& module, const QConfigs& qconfigs, QuantType type, Warnings& warnings, bool shareWeights = false);
 
 // The same with jitquant's own statistics and choices. The result shares its weights with `module`, and
 // runs only in a process that links jitquant. Layers that no input reaches get what needs no calibration.

@@ -1,0 +1,114 @@
+// The Python extension. Modules and graphs are the objects of torch's own bindings.
+#include <jitquant/jitquant.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "ops/table.h"
+#include "pipeline/convert.h"
+#include "pipeline/report.h"
+
+namespace py = pybind11;
+using namespace jitquant;
+
+namespace {
+
+using PyQConfigs = std::map<std::string, std::optional<std::pair<Module, Module>>>;
+using PyChoices = std::map<std::string, std::pair<std::string, std::string>>;
+
+// Raises libtorch's errors as ours too, without their C++ backtrace, and warnings as Python's.
+template <typename Call>
+auto run(const Call& call) {
+  Warnings warnings;
+  std::optional<decltype(call(warnings))> result;
+  try {
+    result = call(warnings);
+  } catch (const py::error_already_set&) {
+    throw;
+  } catch (const std::bad_alloc&) {
+    throw;
+  } catch (const std::exception& error) {
+    const std::string message = dynamic_cast<const Error*>(&error) ? error.what() : "libtorch refused the module: " + gist(error);
+    PyErr_SetString(py::module_::import("jitquant._errors").attr("QuantizationError").ptr(), message.c_str());
+    throw py::error_already_set();
+  }
+  for (const std::string& warning : warnings) {
+    if (PyErr_WarnEx(PyExc_UserWarning, warning.c_str(), 2) != 0) throw py::error_already_set();
+  }
+  return *result;
+}
+
+QConfigs toQConfigs(const PyQConfigs& given) {
+  QConfigs qconfigs;
+  for (const auto& [path, pair] : given) qconfigs[path] = pair ? std::optional(QConfig{pair->first, pair->second}) : std::nullopt;
+  return qconfigs;
+}
+
+Choices toChoices(const PyChoices& given) {
+  Choices choices;
+  for (const auto& [name, choice] : given) choices[name] = {precisionNamed(choice.first), choice.second};
+  return choices;
+}
+
+py::list toRows(const std::vector<LayerReport>& layers) {
+  py::list rows;
+  for (const auto& [name, path, method, op, precision, kernel, reason, bytes] : layers) {
+    rows.append(py::make_tuple(name, path, method, op, nameOf(precision), kernel, reason, bytes));
+  }
+  return rows;
+}
+
+void bindPasses(py::module_& core) {
+  core.def("insert_quant_dequant", [](const Module& module, const std::string& method, bool inplace, bool debug, int type) {
+    return run([&](Warnings& warnings) { return insertQuantDequant(module, method, inplace, debug, QuantType(type), warnings); });
+  });
+  core.def("insert_quant_dequant_on_device", [](const Module& module, const std::string& method, bool inplace, bool debug, int type) {
+    return run([&](Warnings& warnings) { return insertQuantDequantOnDevice(module, method, inplace, debug, QuantType(type), warnings); });
+  });
+  core.def("replicate_choose_qparams", [](Graph& graph) { replicateChooseQParams(graph); });
+  core.def("replicate_quantize", [](Graph& graph) { replicateQuantize(graph); });
+  core.def("replicate_dequantize", [](Graph& graph) { replicateDequantize(graph); });
+}
+
+void bindPipeline(py::module_& core) {
+  core.def("prepare", [](const Module& module, const PyQConfigs& qconfigs, int type, bool shareWeights) {
+    return run([&](Warnings& warnings) { return prepare(module, toQConfigs(qconfigs), QuantType(type), warnings, shareWeights); });
+  });
+  core.def("prepare_tuned", [](const Module& module, int mode, const PyChoices& choices) {
+    return run([&](Warnings& warnings) { return prepareTuned(module, Mode(mode), toChoices(choices), warnings); });
+  });
+  core.def("convert", [](const Module& module, int type, bool debug, const std::vector<std::string>& preserved, const PyChoices& choices) {
+    return run([&](Warnings& warnings) { return convert(module, QuantType(type), {debug, preserved, toChoices(choices)}, warnings); });
+  });
+  core.def("prepare_on_device", [](const Module& module, const PyQConfigs& qconfigs, const std::vector<std::string>& methods, int type) {
+    return run([&](Warnings& warnings) { return prepareOnDevice(module, toQConfigs(qconfigs), methods, QuantType(type), warnings); });
+  });
+  core.def("fuse_conv_batch_norm", [](const Module& module) {
+    return run([&](Warnings& warnings) { return fuseConvBatchNorm(module, warnings); });
+  });
+  core.def("explain", [](const Module& module) { return toRows(run([&](Warnings&) { return explain(module); })); });
+  core.def("preview", [](const Module& module) { return toRows(run([&](Warnings&) { return preview(module); })); });
+  core.def("op_table", [] {
+    py::list rows;
+    for (const Op& op : opTable()) rows.append(py::make_tuple(op.schema, nameOf(op.rule), op.kernel, op.fusesRelu));
+    return rows;
+  });
+}
+
+void bindTrial(py::module_& core) {
+  py::class_<Trial>(core, "Trial")
+      .def(py::init([](const Module& prepared, const PyChoices& choices) {
+        return run([&](Warnings&) { return makeTrial(prepared, toChoices(choices)); });
+      }))
+      .def_readonly("module", &Trial::module)
+      .def_readonly("layers", &Trial::layers)
+      .def("select", &Trial::select)
+      .def("energies", &Trial::energies);
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, core) {
+  bindPasses(core);
+  bindPipeline(core);
+  bindTrial(core);
+}

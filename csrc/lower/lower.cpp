@@ -1,0 +1,167 @@
+#include "lower/lower.h"
+
+#include "lower/kernels.h"
+#include "ops/activation.h"
+#include "ops/guards.h"
+#include "ops/table.h"
+#include "qdq/propagate.h"
+
+namespace jitquant {
+namespace {
+
+class Lowerer {
+ public:
+  Lowerer(Graph& graph, const std::unordered_map<Node*, Layer*>& layers, StaticValues& statics)
+      : graph_(graph), layers_(layers), statics_(statics), aliasing_(graph) {}
+
+  // Nothing is destroyed during the walk, so that what was matched earlier can still be asked for its grid.
+  void run() {
+    for (Node* node : allNodes(graph_)) {
+      if (const auto found = layers_.find(node); found != layers_.end()) {
+        if (!found->second->has(Precision::Float)) lowerLayer(*found->second);
+      } else if (hasRule(node, Rule::Inherit) || hasRule(node, Rule::Fixed)) {
+        lowerSameGrid(node);
+      } else if (isPropagated(node)) {
+        Builder builder = Builder::before(node);
+        replace(node->output(), repeatOn(builder, node, node->input(0)));
+      }
+    }
+    for (const auto& [old, value] : replacements_) old->replaceAllUsesWith(value);
+    // These change their input, which would keep them, and all before them, alive.
+    for (Node* activation : absorbed_) makeFunctional(activation);
+    removeDeadCode(graph_);
+  }
+
+ private:
+  void replace(Value* old, Value* value) { replacements_.emplace_back(old, value); }
+
+  Value* int8Of(Value* value) const { return aliasing_.isPinned(value) ? nullptr : dequantizedFrom(value); }
+
+  Value* int8Operand(Builder& builder, Value* value) const {
+    if (value->node()->kind() != prim::ListConstruct) return int8Of(value);
+    std::vector<Value*> elements;
+    for (Value* element : value->node()->inputs()) elements.push_back(int8Of(element));
+    return std::ranges::count(elements, nullptr) > 0 ? nullptr : builder.list(c10::TensorType::get(), elements);
+  }
+
+  bool hasDtype(Node* quantize, at::ScalarType dtype) { return statics_.number(quantize->inputs().back()) == static_cast<int>(dtype); }
+
+  Node* quantizeOf(Value* value) {
+    Node* user = soleUser(value);
+    const bool matches = user && is(user, "aten::quantize_per_tensor") && user->owningBlock() == value->node()->owningBlock() &&
+                         hasDtype(user, at::kQUInt8) && !isTensor(user->input(1));
+    return matches ? user : nullptr;
+  }
+
+  bool hasRoundedWeights(Node* node) {
+    const bool isLookup = opOf(node)->inputs.empty();
+    return std::ranges::all_of(weightUses(node), [&](const Use& use) {
+      Node* quantize = pairQuantize(valueOf(use));
+      return quantize ? isLookup || hasDtype(quantize, at::kQInt8) : floatWeight(valueOf(use)) != valueOf(use);
+    });
+  }
+
+  void lowerLayer(Layer& layer) {
+    Node* node = layer.node;
+    const Op& op = *opOf(node);
+    if (!hasRoundedWeights(node)) return layer.decline("its weight was not observed as qint8");
+    Builder builder = Builder::before(node);
+    std::optional<Lowered> lowered;
+    if (op.rule == Rule::Scalar) {
+      lowered = lowerScalar(builder, node);
+    } else if (op.rule == Rule::Weighted && op.inputs.empty()) {
+      lowered = replaceOutputs(node, lowerTable(builder, node, statics_));
+    } else if (op.rule == Rule::Weighted && (tripleChoice(node->input(0)) || !pairQuantize(valueOf(weightUses(node)[0])))) {
+      lowered = replaceOutputs(node, lowerDynamic(builder, node));
+    } else {
+      lowered = lowerStatic(builder, node);
+    }
+    if (!lowered) return layer.decline("its inputs and output were not all observed as quint8");
+    layer.report.kernel = lowered->kernel;
+    layer.report.precision = lowered->precision;
+  }
+
+  Lowered replaceOutputs(Node* node, const Lowered& lowered) {
+    for (size_t i = 0; i < lowered.outputs.size(); ++i) replace(node->output(i), lowered.outputs[i]);
+    return lowered;
+  }
+
+  bool changesSharedTensor(Node* node) const { return isInPlace(node) && aliasing_.isPinned(node->input(0)); }
+
+  std::optional<Lowered> lowerStatic(Builder& builder, Node* node) {
+    Node* activation = fusedActivation(node, statics_);
+    Node* quantize = quantizeOf((activation ? activation : node)->output());
+    if (!quantize || changesSharedTensor(node)) return std::nullopt;
+    const Bounds bounds = activation ? *boundsOf(activation, statics_) : Bounds();
+    StaticCall call{std::vector<Value*>(node->inputs().size()), builder.reuse(quantize->input(1)), builder.reuse(quantize->input(2)), bounds.low == 0};
+    for (size_t input : opOf(node)->inputs) {
+      call.inputs[input] = int8Operand(builder, node->input(input));
+      if (!call.inputs[input]) return std::nullopt;
+    }
+    const Lowered lowered = hasRule(node, Rule::Weighted) ? lowerWeighted(builder, node, call, statics_) : lowerObserved(builder, node, call, statics_);
+    replace(quantize->output(), clampIfNeeded(builder, lowered.outputs[0], bounds, knownGrid(quantize->output(), statics_)));
+    if (activation) absorbed_.push_back(activation);
+    absorbed_.push_back(node);
+    return lowered;
+  }
+
+  // The kernel saturates at the ends of its grid, which often lie within the bounds already.
+  static Value* clampIfNeeded(Builder& builder, Value* quantized, const Bounds& bounds, const std::optional<Grid>& grid) {
+    const auto level = [&](double bound) { return std::round(bound / grid->scale) + static_cast<double>(grid->zeroPoint); };
+    const bool low = std::isfinite(bounds.low) && bounds.low != 0 && (!grid || level(bounds.low) > 0);
+    const bool high = std::isfinite(bounds.high) && (!grid || level(bounds.high) < 255);
+    if (!low && !high) return quantized;
+    return builder.call("aten::clamp", {quantized, low ? IValue(bounds.low) : IValue(), high ? IValue(bounds.high) : IValue()});
+  }
+
+  // The kernel derives the grid that propagation gave the output.
+  std::optional<Lowered> lowerScalar(Builder& builder, Node* node) {
+    Value* input = int8Of(node->input(0));
+    Node* quantize = quantizeOf(node->output());
+    if (!input || !quantize || !isPropagated(node)) return std::nullopt;
+    Value* result = quantize->output();
+    Node* relu = soleUser(result) && is(soleUser(result), "aten::relu") ? soleUser(result) : nullptr;
+    if (relu && relu->owningBlock() != node->owningBlock()) relu = nullptr;
+    const std::string kernel = c10::str(opOf(node)->kernel, relu ? "_relu" : "");
+    replace(relu ? relu->output() : result, builder.call(kernel, {input, *statics_.number(node->input(1))}));
+    return Lowered{kernel, Precision::Static, {}};
+  }
+
+  void lowerSameGrid(Node* node) {
+    Value* input = isPropagated(node) ? int8Of(node->input(0)) : nullptr;
+    Node* quantize = input ? quantizeOf(node->output()) : nullptr;
+    if (!quantize) return;
+    Builder builder = Builder::before(node);
+    replace(quantize->output(), repeatOn(builder, node, input));
+  }
+
+  static Value* repeatOn(Builder& builder, Node* node, Value* input) {
+    const auto run = [&](Value* operand) {
+      std::vector<Operand> inputs(node->inputs().begin(), node->inputs().end());
+      inputs[0] = operand;
+      return builder.call(node->kind().toQualString(), inputs);
+    };
+    const int64_t rank = opOf(node)->batchRank;
+    return rank > 0 ? withBatchDimension(builder, input, rank, run) : run(input);
+  }
+
+  Graph& graph_;
+  const std::unordered_map<Node*, Layer*>& layers_;
+  StaticValues& statics_;
+  Aliasing aliasing_;
+  std::vector<std::pair<Value*, Value*>> replacements_;
+  std::vector<Node*> absorbed_;
+};
+
+}  // namespace
+
+void lower(Program& program, Layers& layers, StaticValues& statics) {
+  const auto index = layersByNode(layers);
+  // New nodes can take the addresses of a lowered method's layers, so each method has its own index.
+  std::unordered_map<Graph*, std::unordered_map<Node*, Layer*>> byGraph;
+  for (const auto& [node, layer] : index) byGraph[node->owningGraph()].emplace(node, layer);
+  for (Method& method : program.methods) Lowerer(*method.graph, byGraph[method.graph.get()], statics).run();
+  for (Layer& layer : layers) layer.node = nullptr;
+}
+
+}  // namespace jitquant

@@ -1,0 +1,118 @@
+#include "observe/calibration.h"
+
+#include "ops/activation.h"
+#include "ops/table.h"
+#include "plan/flow.h"
+
+namespace jitquant {
+namespace {
+
+bool needsProbes(const Layer& layer) {
+  return layer.has(Precision::Static) && !hasRule(layer.node, Rule::Scalar);
+}
+
+// Equal for a layer and for its inlined copy, unless the caller changed what it computes.
+std::string fingerprint(const Layer& layer, StaticValues& statics) {
+  Node* activation = fusedActivation(layer.node, statics);
+  const Bounds bounds = activation ? *boundsOf(activation, statics) : Bounds();
+  std::string text = c10::str(layer.report.path, " ", layer.report.op, " ", layer.node->sourceRange().start(), " ",
+                              activationUses(layer.node).size(), " ", bounds.low, " ", bounds.high);
+  for (const Use& use : weightUses(layer.node)) text += c10::str(" ", *statics.identity(valueOf(use)));
+  return text;
+}
+
+// For layers of the methods that forward calls, their inlined copy in forward.
+std::unordered_map<const Layer*, const Layer*> findTwins(const Program& program, const Layers& layers, StaticValues& statics) {
+  std::map<std::string, std::map<std::string, std::vector<const Layer*>>> groups;
+  for (const Layer& layer : layers) {
+    if (!program.callers.empty() && needsProbes(layer)) groups[layer.report.method][fingerprint(layer, statics)].push_back(&layer);
+  }
+  std::unordered_map<const Layer*, const Layer*> twins;
+  for (const auto& [method, callers] : program.callers) {
+    if (method == "forward" || !callers.contains("forward")) continue;
+    for (const auto& [key, own] : groups[method]) {
+      const auto& inlined = groups["forward"][key];
+      for (size_t i = 0; inlined.size() == own.size() && i < own.size(); ++i) twins[own[i]] = inlined[i];
+    }
+  }
+  return twins;
+}
+
+class ProbeInserter {
+ public:
+  ProbeInserter(const Settings& settings, Module& holder, std::string name)
+      : settings_(settings), holder_(holder), name_(std::move(name)), factory_(holder) {}
+
+  // Returns the probe that watches `value` at `place`: `shared` if it is given.
+  int64_t watch(Value* value, Node* place, bool changes, int64_t scheme, std::optional<int64_t> shared) {
+    auto& [probe, call] = watched_[{value, scheme}];
+    if (call && !changes && dominates(call, place) && shared.value_or(probe) == probe) return probe;
+    probe = shared ? *shared : create(settings_.schemes[scheme]);
+    Builder builder = Builder::before(place);
+    call = builder.callMethod(builder.readPath(joinPath(name_, probeName(probe))), "forward", {value})->node();
+    return probe;
+  }
+
+ private:
+  int64_t create(const Scheme& scheme) {
+    while (holder_.hasattr(probeName(count_))) ++count_;
+    holder_.register_module(probeName(count_), scheme.observers ? factory_.around(scheme.observers->activation) : factory_.withHistogram());
+    return count_++;
+  }
+
+  const Settings& settings_;
+  Module& holder_;
+  std::string name_;
+  ProbeFactory factory_;
+  int64_t count_ = 0;
+  std::map<std::pair<Value*, int64_t>, std::pair<int64_t, Node*>> watched_;
+};
+
+}  // namespace
+
+std::string probeName(int64_t probe) {
+  return "probe_" + std::to_string(probe);
+}
+
+void insertProbes(Program& program, Layers& layers, const Settings& settings, StaticValues& statics, Module& holder, const std::string& name) {
+  const auto twins = findTwins(program, layers, statics);
+  std::unordered_map<Graph*, Aliasing> aliasing;
+  for (Method& method : program.methods) aliasing.try_emplace(method.graph.get(), *method.graph);
+  // First, since a probe is one more use of a value, and uses decide what fuses.
+  std::vector<std::pair<Layer*, std::vector<Value*>>> watched;
+  for (Layer& layer : layers) {
+    if (!needsProbes(layer)) continue;
+    auto& values = watched.emplace_back(&layer, std::vector<Value*>()).second;
+    for (const Use& use : activationUses(layer.node)) values.push_back(valueOf(use));
+    values.push_back(fusedOutput(layer.node, statics));
+  }
+
+  ProbeInserter inserter(settings, holder, name);
+  for (const auto& [layer, values] : watched) {
+    const auto twin = twins.find(layer);
+    for (size_t i = 0; i < values.size(); ++i) {
+      Node* place = i + 1 < values.size() ? layer->node : values[i]->node()->next();
+      const bool changes = aliasing.at(place->owningGraph()).isPinned(values[i]);
+      const auto shared = twin == twins.end() ? std::nullopt : std::optional(twin->second->probes[i]);
+      layer->probes.push_back(inserter.watch(values[i], place, changes, layer->scheme, shared));
+    }
+  }
+}
+
+Calibration::Calibration(Module holder, const Layers& layers) : holder_(std::move(holder)) {
+  for (const Layer& layer : layers) {
+    for (int64_t probe : layer.probes) paths_.try_emplace(probe, layer.report.name);
+  }
+}
+
+Sightings Calibration::sightings(int64_t probe) const {
+  return sightingsOf(holder_.attr(probeName(probe)).toModule());
+}
+
+Grid Calibration::grid(int64_t probe) {
+  const auto found = grids_.find(probe);
+  if (found != grids_.end()) return found->second;
+  return grids_[probe] = gridOf(holder_.attr(probeName(probe)).toModule(), "activation of " + paths_[probe]);
+}
+
+}  // namespace jitquant

@@ -1,0 +1,30 @@
+// The probes of one module. They are submodules of a holder, and each layer knows its own by number.
+#pragma once
+
+#include "observe/probe.h"
+#include "plan/settings.h"
+
+namespace jitquant {
+
+std::string probeName(int64_t probe);
+
+// Calls a probe on each activation that a static layer reads or writes. `holder` is the root's attribute `name`.
+// A method that forward calls shares forward's probes, so that running forward calibrates both.
+void insertProbes(Program& program, Layers& layers, const Settings& settings, StaticValues& statics, Module& holder,
+                  const std::string& name);
+
+// What the probes have seen.
+class Calibration {
+ public:
+  Calibration(Module holder, const Layers& layers);
+
+  Sightings sightings(int64_t probe) const;
+  Grid grid(int64_t probe);
+
+ private:
+  Module holder_;
+  std::unordered_map<int64_t, std::string> paths_;
+  std::unordered_map<int64_t, Grid> grids_;
+};
+
+}  // namespace jitquant

@@ -1,0 +1,83 @@
+// fuse_conv_bn_jit. The folded weights stay attributes of their submodule, so that qconfigs still find them.
+#include <jitquant/jitquant.h>
+
+#include "canon/canonicalize.h"
+#include "ir/assemble.h"
+#include "ir/builder.h"
+#include "ir/flatten.h"
+#include "ir/fold.h"
+#include "ir/state.h"
+#include "ops/table.h"
+
+namespace jitquant {
+namespace {
+
+struct Folded {
+  Use use;
+  std::string owner;
+  at::Tensor value;
+};
+
+std::vector<Folded> computedConvOperands(Program& program) {
+  StaticValues statics(program);
+  std::vector<Folded> operands;
+  for (Method& method : program.methods) {
+    foldBatchNorm(*method.graph, statics);
+    removeDeadCode(*method.graph);
+    for (Node* node : allNodes(*method.graph)) {
+      if (const Op* op = opOf(node); !op || op->family != Family::Conv) continue;
+      for (size_t input : {1, 2}) {
+        const auto value = node->input(input)->node()->inputs().size() > 1 ? statics.tensor(node->input(input)) : std::nullopt;
+        if (value) operands.push_back({{node, input}, ownerPathOf(node->input(1)), *value});
+      }
+    }
+  }
+  return operands;
+}
+
+std::set<Slot> slotsRead(const Program& program, const Module& root) {
+  std::set<Slot> slots;
+  for (const Method& method : program.methods) {
+    for (Node* node : allNodes(*method.graph)) {
+      const auto owner = node->kind() == prim::GetAttr ? moduleAt(node->input(), root) : std::nullopt;
+      if (owner) slots.emplace(owner->_ivalue().get(), node->s(attr::name));
+    }
+  }
+  return slots;
+}
+
+}  // namespace
+
+Module fuseConvBatchNorm(const Module& module, Warnings& warnings) {
+  Program program(module);
+  flatten(program, warnings);
+  const std::vector<Folded> operands = computedConvOperands(program);
+  // With stand-ins for the operands, what is still read shows which attributes can be written over.
+  for (const Folded& operand : operands) operand.use.user->replaceInput(operand.use.offset, Builder::before(operand.use.user).constant(at::empty({0})));
+  for (Method& method : program.methods) removeDeadCode(*method.graph);
+
+  const Module result = assemble(program, {.keepTree = true});
+  std::set<Slot> taken = slotsRead(program, result);
+  for (const auto& [use, path, value] : operands) {
+    const auto found = findAttribute(result, path);
+    Module owner = found ? found->first.attr(found->second).toModule() : result;
+    std::string name = use.offset == 1 ? "weight" : "bias";
+    const auto isFree = [&] {
+      const TypePtr type = owner.type()->findAttribute(name);
+      return (!type || c10::TensorType::get()->isSubtypeOf(*type)) && !owner.type()->hasConstant(name) && taken.emplace(owner._ivalue().get(), name).second;
+    };
+    while (!isFree()) name = "fused_" + name;
+    if (owner.hasattr(name)) {
+      owner.setattr(name, value);
+    } else {
+      owner.register_parameter(name, value, /*is_buffer=*/false);
+    }
+    Builder builder = Builder::before(use.user);
+    Value* read = builder.readPath(joinPath(found ? path : "", name));
+    use.user->replaceInput(use.offset, use.offset == 1 && !isTensor(read) ? builder.call("prim::unchecked_cast", {read}) : read);
+  }
+  for (Method& method : program.methods) removeDeadCode(*method.graph);
+  return result;
+}
+
+}  // namespace jitquant

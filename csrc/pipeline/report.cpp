@@ -1,0 +1,65 @@
+#include "pipeline/report.h"
+
+#include <jitquant/jitquant.h>
+
+namespace jitquant {
+namespace {
+
+constexpr int64_t kFormatVersion = 1;
+constexpr std::array<std::string_view, 6> kNames{"float", "static", "dynamic", "float16", "table8", "table4"};
+
+using Row = std::vector<std::string>;
+using Stored = std::tuple<int64_t, std::vector<Row>>;
+
+std::vector<Row> storedRows(const Module& module) {
+  const auto parts = module.attr(kReport).toTuple();
+  if (const int64_t version = parts->elements()[0].toInt(); version > kFormatVersion) {
+    fail("the module's report has format version ", version, " from a newer jitquant; this one reads up to version ", kFormatVersion);
+  }
+  return parts->elements()[1].to<std::vector<Row>>();
+}
+
+}  // namespace
+
+std::string_view nameOf(Precision precision) {
+  return kNames[static_cast<size_t>(precision)];
+}
+
+Precision precisionNamed(std::string_view name) {
+  const auto* found = std::ranges::find(kNames, name);
+  if (found == kNames.end()) fail("'", name, "' is not a precision");
+  return static_cast<Precision>(found - kNames.begin());
+}
+
+std::vector<LayerReport> reportsOf(const Layers& layers) {
+  const auto reports = layers | std::views::transform(&Layer::report);
+  return {reports.begin(), reports.end()};
+}
+
+void storeReport(Module& module, const Layers& layers) {
+  std::vector<Row> rows = module.hasattr(kReport) ? storedRows(module) : std::vector<Row>();
+  for (const LayerReport& layer : reportsOf(layers)) {
+    rows.push_back({layer.name, layer.path, layer.method, layer.op, std::string(nameOf(layer.precision)), layer.kernel, layer.reason,
+                    std::to_string(layer.weightBytes)});
+  }
+  module.register_attribute(kReport, c10::getTypePtr<Stored>(), Stored(kFormatVersion, rows));
+}
+
+std::vector<LayerReport> explain(const Module& module) {
+  if (!module.hasattr(kReport)) fail("the module holds no report: it was not quantized by jitquant");
+  std::vector<LayerReport> layers;
+  for (const Row& row : storedRows(module)) {
+    layers.push_back({row.at(0), row.at(1), row.at(2), row.at(3), precisionNamed(row.at(4)), row.at(5), row.at(6), std::stoll(row.at(7))});
+  }
+  return layers;
+}
+
+void warnIfNothingQuantized(const Layers& layers, Warnings& warnings) {
+  if (std::ranges::any_of(layers, [](const Layer& layer) { return !layer.has(Precision::Float); })) return;
+  if (layers.empty()) return warnings.push_back("nothing was quantized: the module has no op with an int8 kernel");
+  const LayerReport& largest = std::ranges::max_element(layers, {}, [](const Layer& layer) { return layer.report.weightBytes; })->report;
+  warnings.push_back(c10::str("nothing was quantized; '", largest.name, "' stays in float because ", largest.reason,
+                              " (jitquant.explain lists every layer)"));
+}
+
+}  // namespace jitquant

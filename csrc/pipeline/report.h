@@ -1,0 +1,20 @@
+// The decisions, stored in the result so that they travel with its file.
+#pragma once
+
+#include "plan/layers.h"
+
+namespace jitquant {
+
+constexpr const char* kReport = "_jitquant_report";
+
+std::vector<LayerReport> reportsOf(const Layers& layers);
+
+// Adds to the report that the module has.
+void storeReport(Module& module, const Layers& layers);
+
+void warnIfNothingQuantized(const Layers& layers, Warnings& warnings);
+
+std::string_view nameOf(Precision precision);
+Precision precisionNamed(std::string_view name);
+
+}  // namespace jitquant

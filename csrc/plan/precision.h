@@ -1,0 +1,11 @@
+// The precision of one layer, so far as it follows from the layer itself and the user's wishes.
+#pragma once
+
+#include "plan/settings.h"
+
+namespace jitquant {
+
+// `choice` may be null.
+void choosePrecision(Layer& layer, const Settings& settings, const Choice* choice, StaticValues& statics);
+
+}  // namespace jitquant

@@ -1,0 +1,15 @@
+// Puts Q/DQ nodes around the layers of a plan, in one walk.
+//
+//   y = conv(x, w).relu()      becomes      y = pair(conv(pair(x), pair(w)).relu())
+//
+// An input that is already a dequantized tensor gets no second pair. Float ops read exact inputs.
+#pragma once
+
+#include "qdq/sources.h"
+
+namespace jitquant {
+
+// A layer whose kernel turns out not to fit its input's grid is declined.
+void placeQuantDequant(Program& program, Layers& layers, const Settings& settings, QParamSource& source, StaticValues& statics);
+
+}  // namespace jitquant

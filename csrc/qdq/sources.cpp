@@ -1,0 +1,56 @@
+#include "qdq/sources.h"
+
+#include "observe/resettable.h"
+
+namespace jitquant {
+namespace {
+
+// 2 * 255 * 64 still fits 16 bits, so both ends of the range can be used.
+QParams sevenBitRows(const at::Tensor& weight) {
+  constexpr double kLargest = 64, kLeastScale = 1e-12;
+  const at::NoGradGuard noGrad;
+  const at::Tensor rows = weight.flatten(1);
+  const at::Tensor scale = (at::maximum(rows.amax(1), -rows.amin(1)) / kLargest).clamp_min(kLeastScale);
+  return {scale, at::zeros_like(scale, at::kInt)};
+}
+
+QParamValues deferred(const QParamValues& qparams) {
+  markDeferred(qparams.scale->node()->input());
+  return qparams;
+}
+
+}  // namespace
+
+QParamValues CalibratedSource::activation(Builder& builder, int64_t probe) {
+  return uint8QParams(builder, calibration_.grid(probe));
+}
+
+QParamValues CalibratedSource::weight(Builder& builder, Value* weight, const Layer& layer) {
+  const auto [entry, isNew] = weights_.try_emplace({*statics_.identity(weight), layer.scheme});
+  if (isNew) {
+    const at::Tensor tensor = *statics_.tensor(weight);
+    const auto& observers = settings_.schemes[layer.scheme].observers;
+    const std::string path = "weight of " + layer.report.name;
+    entry->second = observers ? observeOnce(observers->weight, tensor, path) : sevenBitRows(tensor);
+    const int64_t count = entry->second.scale.numel();
+    if (settings_.schemes[layer.scheme].weight.axis && count != tensor.size(0)) {
+      fail("calculate_qparams of observer '", path, "' returned ", count, " scales for ", tensor.size(0), " channels");
+    }
+  }
+  return {builder.constant(entry->second.scale), builder.constant(entry->second.zeroPoint)};
+}
+
+QParamValues DeviceSource::activation(Builder& builder, int64_t probe) {
+  Value* observer = builder.readPath(c10::str(name_, ".", probeName(probe), ".observer"));
+  const QParamValues tensors = deferred(qparamsFromCall(builder, observer, "calculate_qparams"));
+  return {builder.call("aten::Float", {tensors.scale}, c10::FloatType::get()),
+          builder.call("aten::Int", {tensors.zeroPoint}, c10::IntType::get()), nullptr, builder.constant(at::kQUInt8)};
+}
+
+QParamValues DeviceSource::weight(Builder& builder, Value* weight, const Layer& layer) {
+  const std::string measurer = "weight_observer_" + std::to_string(layer.scheme);
+  if (!holder_.hasattr(measurer)) holder_.register_module(measurer, weightMeasurer(holder_, settings_.schemes[layer.scheme].observers->weight));
+  return deferred(qparamsFromCall(builder, builder.readPath(joinPath(name_, measurer)), "measure", {weight}));
+}
+
+}  // namespace jitquant

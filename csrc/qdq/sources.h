@@ -1,0 +1,49 @@
+// Where the qparams of our own pipeline come from: constants, or calls that the device makes.
+#pragma once
+
+#include "observe/calibration.h"
+#include "qdq/pairs.h"
+
+namespace jitquant {
+
+class QParamSource {
+ public:
+  virtual ~QParamSource() = default;
+
+  virtual QParamValues activation(Builder& builder, int64_t probe) = 0;
+
+  // Vectors of scales and zero points, with one element if the scheme is per tensor.
+  virtual QParamValues weight(Builder& builder, Value* weight, const Layer& layer) = 0;
+};
+
+class CalibratedSource : public QParamSource {
+ public:
+  CalibratedSource(const Settings& settings, Calibration& calibration, StaticValues& statics)
+      : settings_(settings), calibration_(calibration), statics_(statics) {}
+
+  QParamValues activation(Builder& builder, int64_t probe) override;
+  QParamValues weight(Builder& builder, Value* weight, const Layer& layer) override;
+
+ private:
+  const Settings& settings_;
+  Calibration& calibration_;
+  StaticValues& statics_;
+  std::map<std::pair<size_t, int64_t>, QParams> weights_;  // so that a shared weight is packed once
+};
+
+class DeviceSource : public QParamSource {
+ public:
+  // `holder` is the root's attribute `name`.
+  DeviceSource(const Settings& settings, Module holder, std::string name)
+      : settings_(settings), holder_(std::move(holder)), name_(std::move(name)) {}
+
+  QParamValues activation(Builder& builder, int64_t probe) override;
+  QParamValues weight(Builder& builder, Value* weight, const Layer& layer) override;
+
+ private:
+  const Settings& settings_;
+  Module holder_;
+  std::string name_;
+};
+
+}  // namespace jitquant
