@@ -100,7 +100,7 @@ def main():
     parser.add_argument("--engine", choices=engines.supported_engines, default=engines.engine)
     parser.add_argument("--child", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    warnings.filterwarnings("ignore", module="torch")
+    warnings.filterwarnings("ignore", message="(?s).*deprecated")
     torch.set_num_threads(1)
     engines.engine = options.engine
     if options.child:

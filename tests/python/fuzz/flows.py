@@ -37,7 +37,7 @@ def ondevice(program):
 
 def torchs_steps(program):
     """Our pass between torch's prepare and finalize, or None where torch's prepare is itself at fault."""
-    if "frozen" in program.form or program.features & {"loop", "string padding", "state"}:
+    if "frozen" in program.form or program.features & {"loop", "string padding", "state", "uncalled"}:
         return None
     quant_type = harness.DYNAMIC if program.seed % 3 == 0 else harness.STATIC
     try:

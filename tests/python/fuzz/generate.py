@@ -151,7 +151,8 @@ class Writer:
 
     def norm(self, v):
         self.features.add("norm")
-        if len(v.shape) > 4 or self.rng.random() < 0.2:
+        # Over just a few values, a layer norm now and then divides by almost nothing.
+        if v.shape[-1] >= 8 and self.rng.random() < 0.25:
             return self.define(f"{self.attribute(f'nn.LayerNorm({v.shape[-1]})')}({v})", v.shape)
         layer = self.attribute(f"bn(nn.BatchNorm{2 if len(v.shape) == 4 else 1}d, {v.shape[1]})")
         return self.define(f"{layer}({v})", v.shape, v.dense)

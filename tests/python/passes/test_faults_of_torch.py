@@ -20,6 +20,7 @@ from support import (
     with_each,
 )
 from torch import nn
+from torch.jit._recursive import wrap_cpp_module
 
 from passes.harness import (
     CAPTURES,
@@ -35,6 +36,7 @@ from passes.harness import (
     observers,
     prepare,
     qparams,
+    scripted_qconfigs,
     type_groups,
 )
 
@@ -175,20 +177,46 @@ def test_an_output_that_can_leave_the_range_does_not_inherit_it(how, name):
     assert_right(capture(model, how, inputs), inputs, {"": 1})
 
 
+def assert_same_slots(model, first, second):
+    assert any({first, second} <= set(group) for group in type_groups(model))
+    names = [name.split("/") for name in qparams(model)]
+    slots = [[name for path, name in names if path == wanted] for wanted in (first, second)]
+    assert slots[0] == slots[1] != []
+
+
 @both_modes
-@pytest.mark.filterwarnings("ignore::UserWarning")  # the spare layer's observers saw no data
+@pytest.mark.filterwarnings("ignore::UserWarning")
 def test_an_uncalled_instance_gets_the_slots_of_its_type(quant_type):
     model, inputs = torch.jit.script(net("return self.a(x)", spare=fc())), rows()
-    assert_right(model, inputs, {"linear": 1}, None, quant_type)
+    # torch's prepare adds the observer to the shared type, but not to the spare object. Whatever reads
+    # that slot crashes, so the prepared module must not be wrapped for Python, printed or saved.
+    qconfigs = scripted_qconfigs(None, quant_type)
+    prepared = torch._C._jit_pass_insert_observers(model._c, "forward", qconfigs, False, quant_type)
+    for args in inputs:
+        prepared._get_method("forward")(*args)
 
-    prepared = prepare(model, inputs, None, quant_type)
-    debug = convert(OURS, prepared, quant_type, debug=True)
-    assert not observers(debug)
-    assert torch.equal(objects(debug)["spare"].getattr("weight"), model.spare.weight)
-    if ["a", "spare"] in type_groups(prepared):
-        assert ["a", "spare"] in type_groups(debug)
-        names = [name.split("/") for name in qparams(debug)]
-        assert [n for path, n in names if path == "spare"] == [n for path, n in names if path == "a"]
+    result = wrap_cpp_module(OURS(prepared, "forward", False, False, quant_type))
+    assert not observers(result)
+    assert torch.equal(objects(result)["spare"].getattr("weight"), model.spare.weight)
+    assert_same_slots(result, "a", "spare")
+    assert_close(run(model, inputs), run(reloaded(result), inputs))
+
+
+@both_modes
+def test_an_instance_that_only_another_method_calls_gets_its_own_values(quant_type):
+    @torch.jit.export
+    def encode(self, x):
+        return self.a(x)
+
+    def forward(self, x):
+        return self.b(self.encode(x))
+
+    model, inputs = script(forward, encode), rows()
+    model.b.weight.data *= 10
+    result = convert(OURS, prepare(model, inputs, None, quant_type), quant_type, debug=True, method="encode")
+    assert_same_slots(result, "a", "b")
+    methods = ["forward", "encode"]
+    assert_close(run(model, inputs, methods), run(reloaded(result), inputs, methods))
 
 
 def test_a_dynamic_weight_that_depends_on_the_input_stays_in_float():

@@ -2,11 +2,34 @@
 
 import pytest
 import torch
-from support import batches, bn, conv, engine, fc, images, module, rows, with_each
+from support import (
+    assert_close,
+    batches,
+    bn,
+    conv,
+    engine,
+    fc,
+    images,
+    module,
+    reloaded,
+    rows,
+    run,
+    with_each,
+)
 from torch import nn
 from torch.ao import quantization as aq
 
-from passes.harness import CAPTURES, assert_like_torch, assert_right, capture, net
+from passes.harness import (
+    CAPTURES,
+    OURS,
+    assert_has,
+    assert_like_torch,
+    assert_right,
+    capture,
+    convert,
+    net,
+    prepare,
+)
 
 both_captures = pytest.mark.parametrize("how", CAPTURES)
 
@@ -131,15 +154,22 @@ def test_arithmetic(how, op, operand, inplace, relu):
     model = with_relu(relu, "y", setup=setup) if relu else net(f"{setup}\nreturn y")
     scalar = operand == "0.25"
     kernel = op + "_scalar" * scalar + "_relu" * bool(relu) + "_out" * (scalar and inplace)
-    expected = {"linear": 1} if how == "traced" and scalar else {kernel: 1}
-    check(how, model, rows(), expected, min_sqnr=15)
+    if (how, op) == ("traced", "add") and scalar and relu:
+        # The tracer makes a tensor of the number, and with that, torch's add_scalar_relu skips the ReLU.
+        inputs = rows()
+        final = convert(OURS, prepare(capture(model, how, inputs), inputs))
+        assert_close(run(model, inputs), run(reloaded(final), inputs), 15)
+        assert_has(final, {"linear": 1})
+    else:
+        check(how, model, rows(), {kernel: 1}, min_sqnr=15)
 
 
 @both_captures
 @pytest.mark.parametrize("expression", ["x + y", "x * y", "torch.cat([x, y], 1)"])
 def test_arithmetic_on_arguments_stays_in_float(how, expression):
     inputs = with_each(rows(), torch.randn(16, 8))
-    check(how, net(f"return {expression}", "x, y"), inputs, {"add": 0, "mul": 0, "cat": 0})
+    model = net(f"return self.a(({expression}).sin()[:, :8])", "x, y")
+    check(how, model, inputs, {"linear": 1, "add": 0, "mul": 0, "cat": 0})
 
 
 @both_captures
