@@ -1,4 +1,4 @@
-"""ONNX for the ops that torch's exporter lacks, or writes in a form that ONNX Runtime runs in float."""
+"""ONNX for the ops that torch's exporter lacks, gets wrong, or leaves to float kernels."""
 
 from __future__ import annotations
 
@@ -103,6 +103,11 @@ def _suit_integer_matmul(source: Any, weight: Any) -> bool:
     )
 
 
+def _copy(target: Any, source: Any, non_blocking: bool = False) -> Any:
+    """The exporter's own does not broadcast, as `x[:, :2] = 1` needs."""
+    return op.Expand(op.CastLike(source, target), op.Shape(target))
+
+
 def _made_by(value: Any, op_type: str) -> Any:
     node = value.producer()
     return node if node is not None and node.op_type == op_type else None
@@ -113,5 +118,6 @@ TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     decomposed.quantize_per_tensor.tensor: _quantize,
     decomposed.dequantize_per_tensor.tensor: _dequantize,
     decomposed.dequantize_per_channel.default: _dequantize_per_channel,
+    torch.ops.aten.copy.default: _copy,
     torch.ops.aten.linear.default: _linear,
 }

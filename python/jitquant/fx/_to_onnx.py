@@ -14,24 +14,20 @@ from jitquant._errors import QuantizationError, gist
 from jitquant._files import no_deprecation_warnings
 
 from ._aliases import find_state
+from ._capture import all_nodes
+from ._nodes import arguments
 from ._onnx_ops import OPSET, TRANSLATIONS
 from ._torch_private import free_sequence_lengths
 
 
 def to_onnx(program: ExportedProgram) -> bytes:
-    for node in find_state(program.module()):
-        if node.op == "get_attr":
-            raise QuantizationError(
-                f"a call changes the attribute '{node.target}', and an ONNX model has no state: "
-                "pass the state in as an input, and return the new one"
-            )
+    _refuse_what_would_be_lost(program)
     try:
-        with _quiet(), free_sequence_lengths():
-            exported = torch.onnx.export(
-                program, opset_version=OPSET, custom_translation_table=TRANSLATIONS, verbose=False
-            )
-        assert exported is not None
-        model = exported.model_proto
+        try:
+            model = _translate(program, optimize=True)
+        except Exception:  # The optimizer fails on some sound graphs, such as a chunk of a dynamic dimension.
+            model = _translate(program, optimize=False)
+        _state_fixed_sizes(model)
         contents: bytes = model.SerializeToString()
         onnx.checker.check_model(contents)
     except Exception as error:
@@ -40,6 +36,41 @@ def to_onnx(program: ExportedProgram) -> bytes:
             cause = cause.__cause__
         raise QuantizationError(f"the model could not be written as ONNX: {gist(cause)}") from error
     return contents
+
+
+def _refuse_what_would_be_lost(program: ExportedProgram) -> None:
+    """The exporter drops these without a word."""
+    for node in find_state(program.module()):
+        kind = "attribute" if node.op == "get_attr" else "input"
+        raise QuantizationError(
+            f"a call changes the {kind} '{node.target}', and an ONNX model has no state: "
+            "take the old value as an input, and return the new one"
+        )
+    for node in all_nodes(program.graph_module):
+        if arguments(node).get("divisor_override") is not None:
+            raise QuantizationError(f"'{node.name}' has a divisor_override, which ONNX pools lack")
+
+
+def _translate(program: ExportedProgram, *, optimize: bool) -> onnx.ModelProto:
+    with _quiet(), free_sequence_lengths():
+        exported = torch.onnx.export(
+            program,
+            opset_version=OPSET,
+            custom_translation_table=TRANSLATIONS,
+            optimize=optimize,
+            verbose=False,
+        )
+    assert exported is not None
+    model: onnx.ModelProto = exported.model_proto
+    return model
+
+
+def _state_fixed_sizes(model: onnx.ModelProto) -> None:
+    """The exporter names a size that the code fixed, as "8", and a runtime takes any size for a name."""
+    for value in (*model.graph.input, *model.graph.value_info, *model.graph.output):
+        for dim in value.type.tensor_type.shape.dim:
+            if dim.dim_param.isdigit():
+                dim.dim_value = int(dim.dim_param)
 
 
 @contextmanager

@@ -117,6 +117,8 @@ class NumbersFromData(Base):
     def forward(self, x):
         assert bool(x.abs().max() < 50)
         gain = 2 if x[0, 0] < 0 and x[0, 1] < 0 else 3
+        if bool(x[0, 0] > 0):
+            x = x + torch.tensor([[gain], [1]], dtype=x.dtype).sum() * torch.tensor(0.5, device=x.device)
         return self.a(x) * gain
 
 

@@ -108,6 +108,15 @@ def test_stock_prepare_loses_the_writes_unless_the_quantizer_is_ours(quantizer, 
     assert (sqnr(model(X), convert_pt2e(prepared)(X)) > HEALTHY_DB) == is_safe
 
 
+@each_quantizer
+@pytest.mark.parametrize("fill", [by_slices, by_out_keyword])
+def test_prepare_functionalizes_by_itself(fill, quantizer):
+    model, _ = filled(fill, "zeros_like")
+    converted = quantize(export(model, X), QUANTIZERS[quantizer](), (X,))
+    assert int8_layers(converted) == [True, True]
+    assert sqnr(model(X), converted(X)) > HEALTHY_DB
+
+
 def test_only_the_last_write_is_observed():
     prepared = fx.prepare(filled(by_slices, "empty_like")[1], AnnotateEverything())
     writes = nodes(prepared, "slice_scatter")

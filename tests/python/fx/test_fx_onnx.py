@@ -67,10 +67,45 @@ def test_a_float_module_replaces_a_file_and_leaves_no_other(tmp_path, capfd):
     torch.testing.assert_close(load(path)[0](X[:2])[0], module(X[:2], 3))
 
 
+class Halves(Base):
+    def forward(self, x):
+        h = x.clone()
+        h[..., :2] = 1.0
+        return h.chunk(2)[1]
+
+
+def test_a_broadcast_write_and_a_chunk_of_a_dynamic_dimension(tmp_path):
+    export_onnx(scripted(Halves), X, tmp_path / "model.onnx")
+    assert torch.equal(load(tmp_path / "model.onnx")[0](X[:4])[0], Halves()(X[:4]))
+
+
+class SqueezesOneRow(Base):
+    def forward(self, x):
+        return x[0] if x.size(0) == 1 else x * 2
+
+
+def test_the_runtime_checks_a_size_that_had_to_be_fixed(tmp_path):
+    export_onnx(scripted(SqueezesOneRow), X, tmp_path / "model.onnx")
+    run, _ = load(tmp_path / "model.onnx")
+    assert torch.equal(run(X)[0], X * 2)
+    with pytest.raises(Exception, match="invalid dimensions"):
+        run(X[:1])
+
+
 class Stateful(Base):
     def forward(self, x):
         self.a.bias.data.add_(1)
         return self.a(x)
+
+
+class WritesInput(Base):
+    def forward(self, x):
+        return x.relu_()
+
+
+class SumPool(Base):
+    def forward(self, x):
+        return torch.nn.functional.avg_pool2d(x[None], 2, divisor_override=1)
 
 
 class Eigenvalues(Base):
@@ -83,6 +118,8 @@ class Eigenvalues(Base):
     [
         (lambda: ao.quantize_dynamic_jit(scripted(Mlp), {"": ao.default_dynamic_qconfig}), "finalized"),
         (lambda: scripted(Stateful), "'a.bias', and an ONNX model has no state"),
+        (lambda: scripted(WritesInput), "changes the input 'x'"),
+        (lambda: scripted(SumPool), "divisor_override"),
         (lambda: scripted(Eigenvalues), "could not be written as ONNX.*eigh"),
     ],
 )

@@ -78,8 +78,16 @@ def _convolution(*args: Any) -> Any:
     return op(*named_args)
 
 
-def _new_tensor(data: Any, **options: Any) -> Tensor:
-    return torch.tensor(data, dtype=options["dtype"], device=options["device"])
+def _new_tensor(data: Any, dtype: torch.dtype | None, device: Any, requires_grad: bool = False) -> Tensor:
+    """Made by factories: the numbers may be symbols, and the body of a cond can hold no constant tensor."""
+    if isinstance(data, Tensor):
+        return data.to(device=device, dtype=dtype)
+    if isinstance(data, list):
+        rows = [_new_tensor(row, dtype, device) for row in data]
+        return torch.stack(rows) if rows else torch.zeros(0, dtype=dtype, device=device)
+    is_float = isinstance(data, float | torch.SymFloat)
+    dtype = dtype or (torch.get_default_dtype() if is_float else Number.of(data).dtype)
+    return torch.scalar_tensor(data, dtype=dtype, device=device)
 
 
 _REWRITES: dict[str, Callable[..., Any]] = {
@@ -91,6 +99,7 @@ _REWRITES: dict[str, Callable[..., Any]] = {
     "aten::_convolution": _convolution,
     "aten::convolution": _convolution,
     "aten::tensor": _new_tensor,
+    "aten::as_tensor": _new_tensor,
     "prim::data": Tensor.detach,
 }
 
