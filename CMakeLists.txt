@@ -9,8 +9,8 @@ option(JITQUANT_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 include(cmake/libtorch.cmake)
 
 function(jitquant_compile_options target)
-  # Graph work gains nothing from more than -O1, and libtorch's headers compile much faster.
-  target_compile_options(${target} PRIVATE -Wall -Wextra $<$<NOT:$<CONFIG:Debug>>:-O1>
+  # At -O1, g++ 12 warns wrongly about the reference counts in libtorch's headers.
+  target_compile_options(${target} PRIVATE -Wall -Wextra $<$<NOT:$<CONFIG:Debug>>:-O2>
                          $<$<BOOL:${JITQUANT_WERROR}>:-Werror>)
   set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
   if(JITQUANT_SANITIZE)

@@ -15,7 +15,7 @@ std::shared_ptr<Graph> compiledSnippet(const char* source) {
   auto& graph = graphs[source];
   if (!graph) {
     torch::jit::CompilationUnit unit;
-    unit.define(std::nullopt, source, torch::jit::nativeResolver(), nullptr);
+    unit.define(std::nullopt, std::string(source) + "\n", torch::jit::nativeResolver(), nullptr);
     graph = torch::jit::toGraphFunction(unit.get_function("f")).graph();
   }
   return graph;

@@ -1,7 +1,6 @@
 #include "ir/static_values.h"
 
 #include <torch/csrc/jit/runtime/operator.h>
-#include <torch/csrc/jit/runtime/vararg_functions.h>
 
 #include "ir/aliasing.h"
 
@@ -52,13 +51,15 @@ bool isPure(Node* node) {
 
 void runStructural(Node* node, torch::jit::Stack& stack) {
   if (node->kind() == prim::ListConstruct) {
-    torch::jit::listConstruct(stack, node->output()->type()->expectRef<c10::ListType>(), stack.size());
+    c10::impl::GenericList list(node->output()->type()->containedType(0));
+    for (const IValue& element : stack) list.push_back(element);
+    stack = {list};
   } else if (node->kind() == prim::TupleConstruct) {
-    torch::jit::tupleConstruct(stack, stack.size());
+    stack = {c10::ivalue::Tuple::create(stack)};
   } else if (node->kind() == prim::ListUnpack) {
-    torch::jit::listUnpack(stack, node->outputs().size());
+    stack = stack[0].toListRef().vec();
   } else if (node->kind() == prim::TupleUnpack) {
-    torch::jit::tupleUnpack(stack);
+    stack = stack[0].toTupleRef().elements().vec();
   }
 }
 

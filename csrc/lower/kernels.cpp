@@ -3,7 +3,7 @@
 #include <torch/custom_class.h>
 
 #include "lower/bags.h"
-#include "ops/conv.h"
+#include "lower/transposed.h"
 #include "ops/guards.h"
 #include "ops/table.h"
 #include "qdq/weights.h"
@@ -80,7 +80,12 @@ Lowered lowerWeighted(Builder& builder, Node* node, const StaticCall& call, Stat
   std::string name = "quantized::linear", type = "quantized.LinearPackedParamsBase";
   int64_t rank = opOf(node)->batchRank;
   bool fusesRelu = true;
-  if (const auto conv = convOf(node, statics)) {
+  const auto conv = convOf(node, statics);
+  if (conv) {
+    if (conv->transposed) {
+      const auto [weight, bias] = safeTransposedOperands(builder, node, *conv, statics);
+      packing = {weight, bias};
+    }
     name = c10::str("quantized::conv", conv->transposed ? "_transpose" : "", conv->dims, "d");
     type = conv->dims == 3 ? "quantized.Conv3dPackedParamsBase" : "quantized.Conv2dPackedParamsBase";
     packing.insert(packing.end(), {conv->stride, conv->padding});
@@ -93,6 +98,7 @@ Lowered lowerWeighted(Builder& builder, Node* node, const StaticCall& call, Stat
   const std::string kernel = name + (call.relu && fusesRelu ? "_relu" : "");
   const auto run = [&](Value* input) { return builder.call(kernel, {input, packed, call.scale, call.zeroPoint}); };
   Value* result = rank > 0 ? withBatchDimension(builder, call.inputs[0], rank, run) : run(call.inputs[0]);
+  if (conv && reachesDirectKernel(*conv)) result = builder.call("aten::narrow", {result, -3, 0, conv->outputChannels});
   return {kernel, Precision::Static, {call.relu && !fusesRelu ? builder.call("aten::relu", {result}) : result}};
 }
 

@@ -26,7 +26,7 @@ std::optional<Conv> convOf(Node* node, StaticValues& statics) {
     if (numbers) target = numbers->size() == 1 ? std::vector(conv.dims, numbers->front()) : *numbers;
     return std::ssize(target) == conv.dims;
   };
-  conv.paddingMode = torch::jit::constant_as<std::string>(argument(node, "padding")).value_or("");
+  if (const auto padding = statics.get(argument(node, "padding")); padding && padding->isString()) conv.paddingMode = padding->toStringRef();
   if (!read("stride", conv.stride) || !read("dilation", conv.dilation) || !read("output_padding", conv.outputPadding) ||
       (conv.paddingMode.empty() && !read("padding", conv.padding))) {
     return std::nullopt;

@@ -4,6 +4,7 @@
 #include "ir/assemble.h"
 #include "ir/copy.h"
 #include "ir/flatten.h"
+#include "ir/state.h"
 #include "lower/hoist.h"
 #include "lower/lower.h"
 #include "ops/table.h"

@@ -116,6 +116,7 @@ Node* Propagator::throughFloat(Node* node) {
   Value* quantized = int8Of(node->input(0));
   if (!quantized || (op->rule == Rule::Scalar ? guardScalar(node).has_value() : !staysInRange(node, quantized))) return nullptr;
   if (!op->int8InPlace || target_ == Target::OwnLowering) node = makeFunctional(node);
+  if (target_ == Target::TorchFinalize && op->rule == Rule::Scalar) node = avoidFaultyScalarKernels(node, quantized);
   if (target_ == Target::TorchFinalize && boundsOf(node, statics_)) roundBounds(node, quantized);
 
   if (target_ == Target::OwnLowering) node->i_(int8Mark(), 1);
@@ -128,6 +129,19 @@ Node* Propagator::throughFloat(Node* node) {
                                                        : qparamsOfTensor(builder, quantized);
   dequantizeUses(insertQuantize(builder, node->output(), qparams), uses);
   return node;
+}
+
+// add_scalar_relu skips the relu if the number is a tensor, and add_scalar_out cannot widen its range.
+Node* Propagator::avoidFaultyScalarKernels(Node* node, Value* quantized) {
+  if (!isAdd(node)) return node;
+  const auto number = statics_.number(node->input(1));
+  Node* user = soleUser(node->output());
+  if (number && isTensor(node->input(1)) && user && isAnyOf(user, {"aten::relu", "aten::relu_"})) {
+    node->replaceInput(1, Builder::before(node).constant(*number));
+  }
+  const auto grid = knownGrid(quantized, statics_);
+  const double shifted = grid && number ? static_cast<double>(grid->zeroPoint) - std::nearbyint(*number / grid->scale) : -1;
+  return shifted >= 0 && shifted <= kLevels ? node : makeFunctional(node);
 }
 
 bool Propagator::staysInRange(Node* node, Value* quantized) {

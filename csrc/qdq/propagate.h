@@ -33,6 +33,7 @@ class Propagator {
   Node* throughBranch(Node* branch);
   Node* throughExact(Node* node);
   Node* throughFloat(Node* node);
+  Node* avoidFaultyScalarKernels(Node* node, Value* quantized);
   bool staysInRange(Node* node, Value* quantized);
   void roundBounds(Node* clamp, Value* quantized);
   QParamValues scalarQParams(Builder& builder, Node* node, Value* quantized);

@@ -1,6 +1,6 @@
 #include "qdq/repair.h"
 
-#include "ops/conv.h"
+#include "lower/transposed.h"
 #include "ops/guards.h"
 #include "ops/table.h"
 #include "qdq/pairs.h"
@@ -50,12 +50,15 @@ bool mayRunBefore(Node* writer, Node* reader, Node* definition) {
   return writer == reader || writer->isBefore(reader);
 }
 
-Reason guardWeightPair(Node* node, Value* weight, StaticValues& statics) {
+Reason guardWeightPair(Node* node, Value* weight, Target target, StaticValues& statics) {
   if (auto reason = guardOf(node, statics)) return reason;
   Node* quantize = pairQuantize(weight);
   if (!quantize) return guardFloat16(node, statics);
   const auto conv = convOf(node, statics);
   if (conv && !conv->paddingMode.empty()) return "its padding is a string";
+  if (conv && target == Target::TorchFinalize && (reachesDirectKernel(*conv) || reachesFaultyOneDnnKernel(*conv))) {
+    return "its kernel would give wrong numbers";
+  }
   const bool perChannel = is(quantize, "aten::quantize_per_channel");
   return perChannel && conv && conv->transposed ? "its output channels are not on the first axis" : Reason();
 }
@@ -93,7 +96,7 @@ void dropPairsAroundWrites(Graph& graph, const Aliasing& aliasing) {
   }
 }
 
-void dropUnusableWeightPairs(Graph& graph, StaticValues& statics, QuantType type) {
+void dropUnusableWeightPairs(Graph& graph, StaticValues& statics, QuantType type, Target target) {
   for (Node* node : allNodes(graph)) {
     const Op* op = opOf(node);
     if (!op || (op->family != Family::Linear && op->family != Family::Conv)) continue;
@@ -101,8 +104,8 @@ void dropUnusableWeightPairs(Graph& graph, StaticValues& statics, QuantType type
     if (floatWeight(weight) == weight) continue;
     const auto tensor = statics.tensor(floatWeight(weight));
     // Static calibration has seen a weight that is computed from the inputs, as it has any activation.
-    const bool usable = type == QuantType::Static ? !tensor || !guardWeightPair(node, weight, statics)
-                                                  : op->family == Family::Linear && !guardWeightPair(node, weight, statics);
+    const bool usable = type == QuantType::Static ? !tensor || !guardWeightPair(node, weight, target, statics)
+                                                  : op->family == Family::Linear && !guardWeightPair(node, weight, target, statics);
     if (!usable) bypass({node, 1});
     if (!tensor || tensor->scalar_type() == at::kFloat) continue;
     bypass({node, 0});

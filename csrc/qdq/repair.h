@@ -2,8 +2,7 @@
 // observes some values that no kernel takes. These passes take out the pairs that are wrong or useless.
 #pragma once
 
-#include "ir/aliasing.h"
-#include "ir/static_values.h"
+#include "qdq/propagate.h"
 
 namespace jitquant {
 
@@ -14,7 +13,7 @@ void dropUnusedTriples(Graph& graph);
 void dropPairsAroundWrites(Graph& graph, const Aliasing& aliasing);
 
 // Afterwards a weight is rounded only if a kernel can take it.
-void dropUnusableWeightPairs(Graph& graph, StaticValues& statics, QuantType type);
+void dropUnusableWeightPairs(Graph& graph, StaticValues& statics, QuantType type, Target target);
 
 // 1-D upsampling has no int8 kernel, so it becomes 2-D upsampling of one row.
 void liftLineUpsampling(Graph& graph);

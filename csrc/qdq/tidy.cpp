@@ -35,7 +35,7 @@ void tidy(const Module& module, const Method& method, QuantType type, Target tar
   findState(program);
   program.state.merge(assignableSlots(module));
   StaticValues statics(program);
-  dropUnusableWeightPairs(graph, statics, type);
+  dropUnusableWeightPairs(graph, statics, type, target);
   dropUnusedTriples(graph);
   removeDeadCode(graph);
 

@@ -1,0 +1,52 @@
+"""Streams the inputs through a prepared module, and keeps a few to measure with."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.jit import ScriptModule
+
+from jitquant._errors import QuantizationError
+from jitquant._measure import Sample, call
+from jitquant._state import leaves, map_tensors
+
+_LOG = logging.getLogger("jitquant")
+_MOST_KEPT, _MOST_KEPT_BYTES = 16, 64 << 20
+_LOGGED_EVERY = 16
+
+
+def calibrate(prepared: ScriptModule, samples: Iterable[Sample], has_probes: bool) -> list[Sample]:
+    """Returns copies of the first samples. Without probes, only those are read."""
+    kept: list[Sample] = []
+    room = _MOST_KEPT_BYTES
+    with torch.no_grad(), torch.jit.optimized_execution(False):
+        for number, sample in enumerate(samples, 1):
+            if number % _LOGGED_EVERY == 1:
+                _LOG.info("Calibrating on input %d", number)
+            _run(prepared, sample, number)
+            if room > 0 and len(kept) < _MOST_KEPT:
+                # An iterator may fill one buffer again and again.
+                kept.append(Sample(*map_tensors(lambda tensor: tensor.detach().clone(), (sample.args, sample.kwargs))))
+                room -= sum(tensor.numel() * tensor.element_size() for tensor in _tensors(sample))
+            if not has_probes and (room <= 0 or len(kept) == _MOST_KEPT):
+                break
+    if not kept:
+        raise QuantizationError("inputs is empty, so there is nothing to calibrate on; pass None to do without")
+    return kept
+
+
+def _tensors(sample: Sample) -> list[Tensor]:
+    return [leaf for _, leaf in leaves((sample.args, sample.kwargs)) if isinstance(leaf, Tensor)]
+
+
+def _run(prepared: ScriptModule, sample: Sample, number: int) -> None:
+    try:
+        call(prepared, sample)
+    except (RuntimeError, torch.jit.Error, TypeError, IndexError, ValueError) as error:
+        given = ", ".join(f"{str(t.dtype).removeprefix('torch.')} {list(t.shape)}" for t in _tensors(sample))
+        lines = str(error).strip().splitlines() or [type(error).__name__]
+        cause = lines[-1] if "TorchScript interpreter" in lines[0] else lines[0]
+        raise QuantizationError(f"the model rejects input {number} ({given or 'no tensors'}): {cause}") from None

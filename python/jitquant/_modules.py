@@ -1,0 +1,47 @@
+"""Between torch's Python wrappers and the C++ modules inside them."""
+
+from __future__ import annotations
+
+from typing import Any, cast
+
+import torch
+from torch.jit import ScriptModule
+from torch.jit._recursive import wrap_cpp_module
+
+from jitquant._errors import QuantizationError
+
+# The values of torch's QuantType, and of the core's Mode.
+MODES = {"dynamic": 0, "static": 1, "auto": 2}
+
+
+def unwrap(model: object) -> torch._C.ScriptModule:
+    if isinstance(model, torch._C.ScriptModule):
+        return model
+    if isinstance(model, ScriptModule):
+        return cast(torch._C.ScriptModule, model._c)
+    advice = ": make one with torch.jit.script or torch.jit.trace" if isinstance(model, torch.nn.Module) else ""
+    raise QuantizationError(f"expected a script module (TorchScript), not {type(model).__name__}{advice}")
+
+
+def unwrap_callable(model: object) -> torch._C.ScriptModule:
+    module: Any = unwrap(model)
+    if not module._has_method("forward"):
+        raise QuantizationError("the root module has no method 'forward'")
+    return cast(torch._C.ScriptModule, module)
+
+
+def wrap(module: torch._C.ScriptModule) -> ScriptModule:
+    return cast(ScriptModule, wrap_cpp_module(module))
+
+
+def become(model: ScriptModule, module: torch._C.ScriptModule) -> ScriptModule:
+    """Makes `model` a wrapper of `module`."""
+    inner = vars(model).get("_actual_script_module", model)
+    # A wrapper keeps each method that it has looked up.
+    for wrapper in (model, inner):
+        for name, value in list(vars(wrapper).items()):
+            if isinstance(value, torch._C.ScriptMethod):
+                del vars(wrapper)[name]
+    fresh = wrap(module)
+    vars(inner).update(vars(fresh))
+    return model

@@ -1,0 +1,206 @@
+"""One call from a float model to the fastest, smallest one that is still accurate."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import torch
+from torch.jit import ScriptModule
+
+from jitquant import _accuracy, _choices, _measure
+from jitquant._calibrate import calibrate
+from jitquant._choices import Choices
+from jitquant._dropin import explain
+from jitquant._errors import QuantizationError
+from jitquant._extension import core
+from jitquant._files import load_model
+from jitquant._modules import MODES, unwrap, unwrap_callable, wrap
+from jitquant._recipe import read_recipe
+from jitquant._report import Layer, Report
+from jitquant._samples import Signature
+
+_LOG = logging.getLogger("jitquant")
+_TIMING_NOISE = 1.05
+
+
+@dataclass(frozen=True)
+class Result:
+    module: ScriptModule
+    report: Report
+    _qdq: Callable[[], ScriptModule] = field(repr=False, compare=False)
+
+    def qdq_module(self) -> ScriptModule:
+        """The same decisions as quantize and dequantize nodes around float ops, which is what export takes."""
+        return self._qdq()
+
+
+def quantize(
+    model: ScriptModule | str | os.PathLike[str],
+    inputs: Iterable[Any] | None = None,
+    *,
+    mode: Literal["auto", "static", "dynamic"] = "auto",
+    engine: str | None = None,
+    skip: str | Iterable[str] = (),
+    min_sqnr: float | None = 12.0,
+    metric: Callable[[ScriptModule], float] | None = None,
+    max_drop: float | None = None,
+    recipe: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+) -> Result:
+    """Quantizes each layer in the way that suits it, and measures the result against float.
+
+    `inputs` yields tensors, tuples of arguments or dicts of keyword arguments, and is read once.
+    Layers go back to float until the SQNR is `min_sqnr` dB or more, and `metric` (higher is better)
+    has dropped by `max_drop` or less. `skip` and `recipe` fix the precision of single layers.
+    """
+    choices = _choices.from_recipe(read_recipe(recipe)) if recipe is not None else {}
+    _check_options(mode, inputs, min_sqnr, metric, max_drop, choices)
+    if isinstance(model, str | os.PathLike):
+        model = load_model(model)[0]
+    module = unwrap_callable(model)
+
+    with _using(engine) as engine, _collected() as notes:
+        job = _Job(module, MODES[mode], choices, skip, engine)
+        samples = job.calibrate(inputs)
+        reference = _in_eval_mode(model if isinstance(model, ScriptModule) else wrap(module))
+        judge = _accuracy.Judge(reference, samples, min_sqnr, metric, max_drop)
+        quantized, sqnr, errors = job.search(judge)
+        if samples and sqnr is None and metric is None and min_sqnr is not None:
+            warnings.warn("the model has no float output, so its accuracy was not checked: pass a metric", stacklevel=1)
+        layers = [replace(layer, sqnr=errors.get(layer.name)) if layer.kernel else layer for layer in explain(quantized)]
+        for text in _choices.unmet(job.choices, layers):
+            warnings.warn(text, stacklevel=1)
+        report = _measured(Report(layers, engine, 0, 0, sqnr=sqnr), reference, quantized, samples)
+    for text in notes:
+        warnings.warn(text, stacklevel=2)
+    return Result(quantized, replace(report, warnings=notes), job.qdq_module)
+
+
+def preview(model: ScriptModule) -> list[Layer]:
+    """What `quantize` would do, given inputs that reach every layer."""
+    with _collected():
+        return [Layer(*row) for row in core.preview(core.prepare_tuned(unwrap(model), MODES["auto"], {}))]
+
+
+class _Job:
+    """One prepared module, converted again from the same statistics for each plan that is tried."""
+
+    def __init__(self, module: torch._C.ScriptModule, mode: int, choices: Choices, skip: str | Iterable[str], engine: str) -> None:
+        _LOG.info("Reading the model")
+        self._prepared, self._engine = core.prepare_tuned(module, mode, choices), engine
+        self._planned = [Layer(*row) for row in core.preview(self._prepared)]
+        paths = [path for path, _ in wrap(module).named_modules()] if skip else []
+        self.choices = choices | _choices.from_skip(skip, self._planned, paths)
+        self._reverted: Choices = {}
+
+    def calibrate(self, inputs: Iterable[Any] | None) -> list[_measure.Sample]:
+        static = [layer.name for layer in self._planned if layer.precision == "static"]
+        if inputs is None:
+            self._reverted = {name: ("float", "it needs calibration, and no inputs were given") for name in static}
+            return []
+        has_probes = bool(static) or any(precision == "static" for precision, _ in self.choices.values())
+        return calibrate(wrap(self._prepared), Signature(self._prepared).samples(inputs), has_probes)
+
+    def search(self, judge: _accuracy.Judge) -> tuple[ScriptModule, float | None, dict[str, float]]:
+        """The module, its SQNR, and that of each layer."""
+        _LOG.info("Quantizing")
+        module = self._convert()
+        score = judge.score(module)
+        if score.passes and not judge.samples:
+            return module, None, {}
+        trial = core.Trial(self._prepared, self._reverted | self.choices)
+        errors = _accuracy.layer_errors(trial, judge.samples)
+        if score.passes:
+            return module, score.sqnr, errors
+
+        def passes(names: list[str]) -> bool:
+            with _collected():
+                tried = judge.score(self._convert(_too_sensitive(names)))
+            _accuracy.progress(f"With {len(names)} more layers in float: {tried}")
+            return tried.passes
+
+        _accuracy.progress(f"The target is missed ({score}), so sensitive layers go back to float")
+        ranked = _accuracy.rank(trial, [name for name in trial.layers if name not in self.choices], errors, judge)
+        chosen = _accuracy.fewest_in_float(ranked, passes)
+        self._reverted |= _too_sensitive(ranked if chosen is None else chosen)
+        module = self._convert()
+        score = judge.score(module)
+        if chosen is None:
+            warnings.warn(f"the accuracy target cannot be met ({score}), even with every layer in float that the recipe leaves open", stacklevel=1)
+        elif len(chosen) == len(trial.layers):
+            warnings.warn("the accuracy target cannot be met with any layer quantized, so all stay in float", stacklevel=1)
+        return module, score.sqnr, errors
+
+    def qdq_module(self) -> ScriptModule:
+        with _using(self._engine), _collected():
+            return self._convert(debug=True)
+
+    def _convert(self, extra: Choices | None = None, debug: bool = False) -> ScriptModule:
+        choices = self._reverted | (extra or {}) | self.choices
+        return wrap(core.convert(self._prepared, MODES["static"], debug, [], choices))
+
+
+def _too_sensitive(names: Iterable[str]) -> Choices:
+    return dict.fromkeys(names, ("float", "it is too sensitive: the accuracy target needs it in float"))
+
+
+def _check_options(mode: str, inputs: object, min_sqnr: object, metric: object, max_drop: object, choices: Choices) -> None:
+    if mode not in MODES:
+        raise QuantizationError(f"mode must be 'auto', 'static' or 'dynamic', not {mode!r}")
+    if inputs is None and (mode == "static" or any(precision == "static" for precision, _ in choices.values())):
+        asker = "mode 'static'" if mode == "static" else "the recipe has static layers, and so"
+        raise QuantizationError(f"{asker} needs inputs to calibrate on")
+    if (metric is None) != (max_drop is None) or not (metric is None or callable(metric)):
+        raise QuantizationError("metric, a function of a module, and max_drop, how far it may fall, go together")
+    for name, value in (("min_sqnr", min_sqnr), ("max_drop", max_drop)):
+        if value is not None and (not isinstance(value, int | float) or math.isnan(value)):
+            raise QuantizationError(f"{name} must be a number or None, not {value!r}")
+
+
+def _in_eval_mode(model: ScriptModule) -> ScriptModule:
+    if not any(getattr(module, "training", False) is True for module in model.modules() if module._c.hasattr("training")):
+        return model
+    return wrap(model._c.__deepcopy__({})).eval()
+
+
+def _measured(report: Report, model: ScriptModule, quantized: ScriptModule, samples: Sequence[_measure.Sample]) -> Report:
+    _LOG.info("Measuring size and latency")
+    report = replace(report, float_bytes=_measure.saved_size(model), quantized_bytes=_measure.saved_size(quantized))
+    if not samples:
+        return report
+    before, after = _measure.latencies([model, quantized], samples)
+    if after > _TIMING_NOISE * before:
+        warnings.warn(f"the result is slower than float on this machine: {after:.3g} ms against {before:.3g} ms", stacklevel=1)
+    return replace(report, float_latency_ms=before, quantized_latency_ms=after)
+
+
+@contextmanager
+def _using(engine: str | None) -> Iterator[str]:
+    backend: Any = torch.backends.quantized
+    previous = backend.engine
+    known = sorted(set(backend.supported_engines) - {"none"})
+    if engine is not None and engine not in known:
+        raise QuantizationError(f"engine must be one of {', '.join(known)} on this machine, not {engine!r}")
+    backend.engine = engine or previous
+    try:
+        yield backend.engine
+    finally:
+        backend.engine = previous
+
+
+@contextmanager
+def _collected() -> Iterator[list[str]]:
+    """Gathers our own warnings, each once, and drops those that torch gives about the calls we make."""
+    notes: list[str] = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield notes
+    package = os.path.dirname(__file__)
+    ours = (str(w.message) for w in caught if w.category is UserWarning and w.filename.startswith(package))
+    notes.extend(dict.fromkeys(text for text in ours if "Triggered internally" not in text))
