@@ -56,9 +56,9 @@ def compare(
         fidelity, count = Fidelity(), 0
         timed: list[Sample] = []
         with preserved(modules[0]) as first, preserved(modules[1]) as second, torch.no_grad():
-            for count, (origin, arguments) in enumerate(samples.with_origins(), 1):
-                sample = Sample(arguments)
-                fidelity.add(_run(first, reference, sample, origin), _run(second, candidate, sample, origin))
+            for count, sample in enumerate(samples, 1):
+                want = _run(first, reference, sample, samples.origin)
+                fidelity.add(want, _run(second, candidate, sample, samples.origin))
                 if count <= _KEPT_FOR_TIMING:
                     timed.append(sample)
                 if count % _PROGRESS_EVERY == 0:

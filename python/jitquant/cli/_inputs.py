@@ -11,13 +11,14 @@ from torch.jit import ScriptModule
 
 from jitquant._archive import traced_inputs
 from jitquant._errors import QuantizationError
+from jitquant._measure import Sample
 from jitquant.cli._arrays import find_files, read_file
 from jitquant.cli._layout import Detector, Layout, calls, rows
 from jitquant.cli._signature import Arguments, Signature, describe
 
 
 class Inputs:
-    """Iterates over argument tuples. The first is tried on the model at once, and fixes the layout."""
+    """Iterates over samples. The first is tried on the model at once, and fixes the layout."""
 
     def __init__(
         self,
@@ -39,6 +40,7 @@ class Inputs:
         if first is None:
             raise QuantizationError(f"no inputs in {path}: the list is empty")
         origin, record, one_of_several = first
+        self.origin = origin  # where the latest sample came from
         with _naming(origin):
             self._settle_layout(Detector(module, self._signature, record), record, one_of_several, model_path)
             self.first = next(calls(self._signature, record, self._layout, self._batch_size))
@@ -46,21 +48,15 @@ class Inputs:
             names = ", ".join(sorted(self._signature.unused))
             warnings.warn(f"the model has no argument for these inputs: {names}", stacklevel=1)
 
-    def __iter__(self) -> Iterator[Arguments]:
-        for _, arguments in self.with_origins():
-            yield arguments
+    def __iter__(self) -> Iterator[Sample]:
+        for self.origin, record, _ in self._records():
+            with _naming(self.origin):
+                yield from map(Sample, calls(self._signature, record, self._layout, self._batch_size))
+            if (rows(self._signature, record) or 0) % self._batch_size:
+                warnings.warn(f"rows that do not fill a batch of {self._batch_size} are unused", stacklevel=1)
 
     def __str__(self) -> str:
         return f"each call gets {describe(self.first)} (--layout {self._layout.value})"
-
-    def with_origins(self) -> Iterator[tuple[str, Arguments]]:
-        """Each call, with the place it was read from."""
-        for origin, record, _ in self._records():
-            with _naming(origin):
-                for arguments in calls(self._signature, record, self._layout, self._batch_size):
-                    yield origin, arguments
-            if (rows(self._signature, record) or 0) % self._batch_size:
-                warnings.warn(f"rows that do not fill a batch of {self._batch_size} are unused", stacklevel=1)
 
     def _records(self) -> Iterator[tuple[str, Arguments, bool]]:
         for file in self._files:

@@ -28,6 +28,7 @@ from jitquant.cli._tables import show_report
 from jitquant.cli._terminal import ExitCode, Terminal, log, terminal
 
 _DEFAULT_MIN_SQNR = "12"
+_BUNDLED_INPUTS = 4
 
 
 class Mode(str, Enum):
@@ -98,6 +99,10 @@ def quantize(
 
         log.info("Loading %s", model)
         module, extra_files = load_model(model)
+        if any(getattr(part, "training", False) for part in module.modules() if part._c.hasattr("training")):
+            # Before the inputs are tried on it, which dropout would confuse.
+            term.warn("the model was saved in training mode; the result behaves as in eval mode")
+            module.eval()
         samples = Inputs(inputs, module, model, layout, batch_size, keys) if inputs else None
         if samples:
             term.note("Inputs", str(samples))
@@ -105,15 +110,20 @@ def quantize(
             _write_ondevice(term, module, extra_files, mode, samples, output, force)
             return
 
-        result = jitquant.quantize(
-            module,
-            samples,
-            mode=mode.value,
-            engine=engine.value if engine else None,
-            skip=skip or (),
-            min_sqnr=floor,
-            recipe=decisions,
-        )
+        try:
+            result = jitquant.quantize(
+                module,
+                samples,
+                mode=mode.value,
+                engine=engine.value if engine else None,
+                skip=skip or (),
+                min_sqnr=floor,
+                recipe=decisions,
+            )
+        except QuantizationError as error:
+            if samples and "rejects input" in str(error):
+                raise QuantizationError(f"{samples.origin}: {error}") from None
+            raise
         reached = result.report.sqnr
         failed = floor is not None and reached is not None and reached < floor
 
@@ -171,8 +181,8 @@ def _write_ondevice(
     output: Path,
     force: bool,
 ) -> None:
-    # The device calibrates on its own data, so here the inputs only show what calls look like.
-    examples = list(itertools.islice(samples, 4)) if samples else None
+    # The device calibrates on its own data, and every bundled input makes the file larger.
+    examples = list(itertools.islice(samples, _BUNDLED_INPUTS)) if samples else None
     kind = Mode.static if mode is Mode.static else Mode.dynamic
     prepared = ondevice.prepare(module, mode=kind.value, example_inputs=examples)
     with staged(output, force=force) as temporary:

@@ -83,8 +83,9 @@ def test_min_sqnr_returns_layers_to_float(convnet):
 
 
 def test_unreachable_min_sqnr_writes_only_the_report(convnet):
-    run = jitquant(*QUANTIZE, "--min-sqnr", 1000, "--report", "report.txt", "--json", code=1)
-    assert run.json["output"] is None or run.json["sqnr"] == 999
+    Path("r.json").write_text('{"format": "jitquant-recipe", "version": 1, "layers": {"body": "static"}}')
+    flags = ("--recipe", "r.json", "--min-sqnr", 90, "--report", "report.txt", "--json")
+    assert jitquant(*QUANTIZE, *flags, code=1).json["output"] is None
     assert not Path("out.pt").exists()
     assert "SQNR" in Path("report.txt").read_text()
 
