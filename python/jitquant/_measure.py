@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
+import subprocess
 import tempfile
 import time
 from collections import defaultdict
@@ -34,11 +35,19 @@ class Sample:
 
 def saved_size(module: ScriptModule) -> int:
     """The bytes of the module's file."""
-    with tempfile.TemporaryDirectory() as folder:
+    # Counted through a pipe: a buffer would hold the model thrice, and on a full disk torch's writer aborts
+    # the process. It would on a broken pipe too, so the counter is put out of Ctrl-C's reach.
+    pipe = subprocess.PIPE
+    with (
+        subprocess.Popen(["wc", "-c"], stdin=pipe, stdout=pipe, start_new_session=True) as counter,
+        tempfile.TemporaryDirectory() as folder,
+    ):
+        assert counter.stdin is not None
         # Each record repeats the file's name, and this is the name that a saved buffer has.
         path = Path(folder, "archive.pt")
+        path.symlink_to(f"/dev/fd/{counter.stdin.fileno()}")
         module._c.save(str(path))
-        return path.stat().st_size
+        return int(counter.communicate()[0])
 
 
 def outputs(module: ScriptModule, samples: Iterable[Sample]) -> list[Any]:

@@ -49,8 +49,9 @@ class Inputs:
             warnings.warn(f"the model has no argument for these inputs: {names}", stacklevel=1)
 
     def __iter__(self) -> Iterator[Sample]:
-        for self.origin, record, _ in self._records():
-            with _naming(self.origin):
+        for origin, record, _ in self._records():
+            self.origin = origin
+            with _naming(origin):
                 yield from map(Sample, calls(self._signature, record, self._layout, self._batch_size))
             if (rows(self._signature, record) or 0) % self._batch_size:
                 warnings.warn(f"rows that do not fill a batch of {self._batch_size} are unused", stacklevel=1)

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from enum import IntEnum
 from typing import TextIO
 
+import torch
 import typer
 from rich import box
 from rich.console import Console
@@ -108,6 +109,8 @@ class Terminal(logging.Handler):
 def terminal(as_json: bool) -> Iterator[Terminal]:
     """Runs a command's body, and turns whatever ends it into one message and an exit code."""
     with _private_stdout() as stdout, no_deprecation_warnings():
+        # torch says once that quantized tensors are deprecated. From C++ that would bypass the filter.
+        torch.quantize_per_tensor(torch.zeros(1), 1.0, 0, torch.quint8)
         term = Terminal(stdout, as_json)
         warnings.showwarning = term.warn  # type: ignore[assignment]
         log.addHandler(term)
