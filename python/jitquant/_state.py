@@ -48,7 +48,7 @@ class Attribute(NamedTuple):
 
 def attributes(module: Any, path: str = "") -> Iterator[Attribute]:
     """Each attribute under a C++ module, submodules aside."""
-    layout = torch._C.ConcreteModuleType.from_jit_type(module._type())  # type: ignore[attr-defined]
+    layout: Any = torch._C.ConcreteModuleType.from_jit_type(module._type())
     for name, (_, is_parameter) in layout.get_attributes().items():
         yield Attribute(path, module, name, is_parameter)
     for name, child in torch._C.ModuleDict(module).items():

@@ -8,7 +8,7 @@ import os
 from contextlib import ExitStack
 from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from torch.jit import ScriptModule
@@ -19,6 +19,7 @@ from jitquant._errors import QuantizationError
 from jitquant._files import check_destination, load_model, staged
 from jitquant._recipe import make_recipe, read_recipe
 from jitquant._report import Report
+from jitquant._state import attributes
 from jitquant.cli import _options
 from jitquant.cli._formats import Format, choose_format, write, write_mobile
 from jitquant.cli._html import render
@@ -99,7 +100,7 @@ def quantize(
 
         log.info("Loading %s", model)
         module, extra_files = load_model(model)
-        if any(getattr(part, "training", False) for part in module.modules() if part._c.hasattr("training")):
+        if any(slot.name == "training" and slot.owner.getattr(slot.name) for slot in attributes(module._c)):
             # Before the inputs are tried on it, which dropout would confuse.
             term.warn("the model was saved in training mode; the result behaves as in eval mode")
             module.eval()
@@ -183,11 +184,11 @@ def _write_ondevice(
 ) -> None:
     # The device calibrates on its own data, and every bundled input makes the file larger.
     examples = list(itertools.islice(samples, _BUNDLED_INPUTS)) if samples else None
-    kind = Mode.static if mode is Mode.static else Mode.dynamic
-    prepared = ondevice.prepare(module, mode=kind.value, example_inputs=examples)
+    kind: Literal["static", "dynamic"] = "static" if mode is Mode.static else "dynamic"
+    prepared = ondevice.prepare(module, mode=kind, example_inputs=examples)
     with staged(output, force=force) as temporary:
         write_mobile(prepared, temporary, extra_files)
     methods = prepared._c._method_names()
-    term.json({"output": str(output), "mode": kind.value, "methods": methods})
-    term.line(f"Wrote {output} ({_text.size(output.stat().st_size)}), ready for {kind.value} quantization.")
+    term.json({"output": str(output), "mode": kind, "methods": methods})
+    term.line(f"Wrote {output} ({_text.size(output.stat().st_size)}), ready for {kind} quantization.")
     term.line(f"Methods: {', '.join(methods)}")
