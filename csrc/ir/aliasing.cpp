@@ -274,19 +274,20 @@ void Aliasing::summarize(Graph& graph) {
   const Values changed = changedBy(sharedWrites_, true);
   record(pinned_, changed);
   std::unordered_set<std::string> stateNames = assignedNames_;
-  bool writesOutside = false;
+  bool writesOutside = false, reachesArguments = false;
   for (Value* value : changed) {
     if (!comesFromOutside(value) || !(holdsTensors(value->type()) || isContainer(value->type()))) continue;
     changesOutside_ = true;
     writesOutside |= holdsTensors(value->type());
+    reachesArguments |= holdsTensors(value->type()) && (value->node()->kind() == prim::Param || isReturned(value) || !stored.empty());
     if (value->node()->kind() == prim::GetAttr) stateNames.insert(value->node()->s(attr::name));
   }
   changesOutside_ |= !assignedNames_.empty();
   if (!writesOutside) return;
 
-  // The caller may pass one tensor twice, or pass state back in.
+  // The caller may pass one tensor twice, or pass back state that it was given.
   Values outside = stored;
-  outside.insert(outside.end(), graph.inputs().begin(), graph.inputs().end());
+  if (reachesArguments) outside.insert(outside.end(), graph.inputs().begin(), graph.inputs().end());
   for (Value* read : attributeReads_) {
     if (stateNames.contains(read->node()->s(attr::name))) outside.push_back(read);
   }

@@ -21,7 +21,7 @@ class ModuleCloner {
       types_[sourceType.get()] = result.type();
       pending_.emplace_back(sourceType, result);
     }
-    for (size_t i = 0; i < slots.size(); ++i) result._ivalue()->setSlot(i, slots[i]);
+    contents_.emplace_back(result, std::move(slots));
     return clones_[source._ivalue().get()] = result;
   }
 
@@ -42,6 +42,9 @@ class ModuleCloner {
         method.schema = method.schema.cloneWithRemappedTypes([&](const TypePtr& type) { return remap(type); });
         addMethod(module, method);
       }
+    }
+    for (auto& [module, slots] : contents_) {
+      for (size_t i = 0; i < slots.size(); ++i) module._ivalue()->setSlot(i, slots[i]);
     }
   }
 
@@ -69,6 +72,7 @@ class ModuleCloner {
   std::unordered_map<const c10::ivalue::Object*, Module> clones_;
   std::unordered_map<const c10::Type*, c10::ClassTypePtr> types_;
   std::vector<std::pair<c10::ClassTypePtr, Module>> pending_;
+  std::vector<std::pair<Module, std::vector<IValue>>> contents_;
 };
 
 }  // namespace

@@ -18,7 +18,9 @@ std::string gist(const std::exception& error) {
   const auto* torchError = dynamic_cast<const c10::Error*>(&error);
   std::string text = torchError ? torchError->what_without_backtrace() : error.what();
   text.erase(text.find_last_not_of(" \n") + 1);
-  return text.substr(text.rfind('\n') + 1);
+  if (text.find("Traceback of TorchScript") != std::string::npos) return text.substr(text.rfind('\n') + 1);
+  text.erase(0, text.find_first_not_of(" \n"));
+  return text.substr(0, text.find('\n'));
 }
 
 std::vector<Node*> allNodes(Block* block) {

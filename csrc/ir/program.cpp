@@ -53,7 +53,7 @@ void addMethod(Module& module, const Method& method) {
   const auto type = module.type();
   const auto unit = module._ivalue()->compilation_unit();
   c10::QualifiedName name(*type->name(), method.name);
-  // A hook can be registered twice, and a method can take the place of one that is still referred to.
+  // A hook can be registered twice.
   while (unit->find_function(name)) name = c10::QualifiedName(unit->mangle(*type->name()), method.name);
   torch::jit::Function* function = unit->create_function(name, method.graph);
 
@@ -68,6 +68,23 @@ void addMethod(Module& module, const Method& method) {
     case Method::Kind::Hook:
       return type->addForwardHook(function);
   }
+}
+
+std::shared_ptr<Graph> overwriteMethod(const c10::ClassType& type, const std::string& name, Graph& graph) {
+  auto& function = torch::jit::toGraphFunction(type.getMethod(name));
+  const std::shared_ptr<Graph> target = function.graph();
+  target->block()->removeAllOutputs();
+  while (target->nodes().begin() != target->nodes().end()) target->return_node()->prev()->destroy();
+  target->setInsertPoint(target->block());
+  target->registerOutput(torch::jit::insertGraph(*target, graph, target->inputs())[0]);
+  function.clear_optimized_graphs();
+  return target;
+}
+
+void recompileMethod(const c10::ClassType& type, const std::string& name) {
+  auto& function = torch::jit::toGraphFunction(type.getMethod(name));
+  function.clear_optimized_graphs();
+  function.get_executor() = torch::jit::GraphExecutor(function.optimized_graph(), name);
 }
 
 c10::FunctionSchema schemaOf(const Graph& graph) {

@@ -41,6 +41,13 @@ std::vector<Method> methodsOf(const c10::ClassType& type);
 // Adds a method or hook that runs `method.graph`, whose first input must have the module's type.
 void addMethod(Module& module, const Method& method);
 
+// Makes a method of the class run a copy of `graph`, and returns that copy. A function cannot be swapped
+// for another, since its name is taken and Python may hold it.
+std::shared_ptr<Graph> overwriteMethod(const c10::ClassType& type, const std::string& name, Graph& graph);
+
+// A method that has run keeps its compiled code, whatever becomes of its graph.
+void recompileMethod(const c10::ClassType& type, const std::string& name);
+
 // The arguments and results that a graph has.
 c10::FunctionSchema schemaOf(const Graph& graph);
 

@@ -100,7 +100,12 @@ Module ProbeFactory::withHistogram() {
     registerRecordingOps();
     Module probe = newModule(owner_, "HistogramProbe");
     probe.register_buffer("record", at::zeros({sizeof(Record)}, at::kByte));
-    probe.define("def forward(self, x: Tensor) -> None:\n    ops.jitquant.record(x, self.record)\n");
+    const auto graph = std::make_shared<Graph>();
+    graph->addInput("self")->setType(probe.type());
+    Builder builder = Builder::atEnd(graph->block());
+    builder.node("jitquant::record", {graph->addInput("x"), builder.readPath("record")}, {});
+    graph->registerOutput(builder.constant(IValue()));
+    addMethod(probe, {"forward", graph, schemaOf(*graph)});
     found = prototypes_.emplace(nullptr, probe).first;
   }
   return found->second.deepcopy();

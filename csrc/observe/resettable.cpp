@@ -5,6 +5,16 @@
 #include "ir/state.h"
 
 namespace jitquant {
+namespace {
+
+// The executor would fold a plain clone of a constant, and all observers would then share one tensor.
+constexpr const char* kFreshCopy = R"(
+def f(old: Optional[Tensor], initial: Tensor) -> Tensor:
+    assert old is not None
+    return old.new_empty(initial.size(), dtype=initial.dtype).copy_(initial)
+)";
+
+}  // namespace
 
 void addReset(Module module) {
   if (module.find_method("reset")) return;
@@ -15,7 +25,7 @@ void addReset(Module module) {
   forEachSlot(module, [&](const std::string& path, const Module&, const Slot& slot, const IValue& value) {
     if (!value.isTensor() && !(assigned.contains(slot) && !value.isPtrType())) return;
     Value* owner = builder.readPath(parentPath(path));
-    builder.setAttr(owner, slot.second, value.isTensor() ? builder.call("aten::clone", {value.toTensor().clone(), IValue()}) : builder.constant(value));
+    builder.setAttr(owner, slot.second, value.isTensor() ? builder.script(kFreshCopy, {builder.getAttr(owner, slot.second), value.toTensor().clone()}) : builder.constant(value));
   });
   graph->registerOutput(builder.constant(IValue()));
   addMethod(module, {"reset", graph, schemaOf(*graph)});

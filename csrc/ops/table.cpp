@@ -112,7 +112,8 @@ std::vector<Op> buildTable() {
   rows({"aten::hardtanh"}, {.rule = Inherit});
   rows({"aten::leaky_relu"}, {.rule = Inherit, .guard = guardSlope, .keepsPrecision = true});
 
-  rows({"aten::sigmoid", "aten::hardsigmoid"}, {.rule = Fixed, .int8InPlace = false, .scale = 1.0 / 256});
+  rows({"aten::hardsigmoid"}, {.rule = Fixed, .scale = 1.0 / 256});
+  rows({"aten::sigmoid"}, {.rule = Fixed, .int8InPlace = false, .scale = 1.0 / 256});
   rows({"aten::tanh"}, {.rule = Fixed, .int8InPlace = false, .scale = 2.0 / 256, .zeroPoint = 128});
 
   rows({"aten::size", "aten::size.int", "aten::dim", "aten::len.Tensor", "aten::len.t", "aten::numel"},

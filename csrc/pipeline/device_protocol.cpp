@@ -7,7 +7,7 @@ namespace jitquant {
 namespace {
 
 Builder atStart(Graph& graph) {
-  return Builder::before(graph.return_node()->next());  // a block's nodes form a ring
+  return Builder::after(graph.param_node());
 }
 
 void require(Builder& builder, Value* condition, const std::string& message) {
@@ -101,6 +101,14 @@ void Protocol::addQuantize(const std::shared_ptr<Graph>& graph, const std::funct
 }
 
 void Protocol::redirectOriginal() {
+  // Methods that call it stay as they are, and keep the weights that they need.
+  for (const Method& caller : methodsOf(*root_.type())) {
+    for (Node* call : allNodes(*caller.graph)) {
+      if (call->kind() != prim::CallMethod || call->input(0) != caller.graph->inputs()[0] || call->s(attr::name) != original_.name) continue;
+      call->output()->replaceAllUsesWith(Builder::before(call).inlined(*original_.graph, call->inputs().vec()));
+      call->destroy();
+    }
+  }
   const auto graph = emptyGraph(original_.schema.arguments().size());
   const auto arguments = graph->inputs().slice(1);
   Builder builder = Builder::atEnd(graph->block());
@@ -109,8 +117,7 @@ void Protocol::redirectOriginal() {
       [&](Builder& arm) { return arm.callMethod(graph->inputs()[0], "quantized_" + original_.name, {arguments.begin(), arguments.end()}); },
       [&](Builder& arm) { return arm.inlined(*original_.graph, graph->inputs().vec()); });
   graph->registerOutput(result);
-  root_.type()->unsafeRemoveMethod(original_.name);
-  add("", graph, original_.schema);
+  overwriteMethod(*root_.type(), original_.name, *graph);
 }
 
 }  // namespace jitquant

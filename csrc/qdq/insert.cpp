@@ -81,15 +81,6 @@ class SiteRewriter {
   Builder builder_;
 };
 
-// A function keeps the code it has run, so a new one takes its place.
-void replaceMethods(const ObservedClass& owner) {
-  Module instance = owner.instances[0].module;
-  for (const ObservedMethod& observed : owner.methods) {
-    owner.type->unsafeRemoveMethod(observed.method.name);
-    addMethod(instance, observed.method);
-  }
-}
-
 void removeObservers(const ObservedClass& owner) {
   std::set<std::string> unused;
   for (const ObservedMethod& method : owner.methods) {
@@ -118,18 +109,19 @@ void insertQuantDequant(Module& module, const std::string& method, QuantType typ
   if (module.hasattr("_jitquant")) {
     fail("the root module was prepared by jitquant's own pipeline, which this pass does not take: use jitquant.convert_jit");
   }
-  const std::vector<ObservedClass> classes = findSites(module, method);
+  std::vector<ObservedClass> classes = findSites(module, method);
   requirePrepared(module, classes, type);
   std::map<const ObservedMethod*, std::vector<Replacement>> replacements;
-  for (const ObservedClass& owner : classes) {
+  // Innermost first, so that an error names the layer and not the module around it.
+  for (const ObservedClass& owner : classes | std::views::reverse) {
     for (const ObservedMethod& observed : owner.methods) replacements[&observed] = chooseReplacements(owner, observed, type, warnings);
   }
 
-  for (const ObservedClass& owner : classes) {
-    for (const ObservedMethod& observed : owner.methods) {
+  for (ObservedClass& owner : classes) {
+    for (ObservedMethod& observed : owner.methods) {
       for (size_t i = 0; i < observed.sites.size(); ++i) SiteRewriter(owner, observed.sites[i], replacements[&observed][i]).run();
+      observed.method.graph = overwriteMethod(*owner.type, observed.method.name, *observed.method.graph);
     }
-    replaceMethods(owner);
     removeObservers(owner);
   }
   inlineAndFold(classes[0].methods[0].method.graph);
@@ -139,6 +131,12 @@ void insertQuantDequant(Module& module, const std::string& method, QuantType typ
 Module insertQuantDequant(const Module& module, const std::string& method, bool inplace, bool debug, QuantType type, Warnings& warnings) {
   Module result = inplace ? module : cloneModule(module);
   insertQuantDequant(result, method, type, Target::TorchFinalize, debug, warnings);
+  if (!inplace) return result;
+  std::set<const c10::ClassType*> done;
+  forEachModule(result, [&](const std::string&, const Module& part) {
+    if (isObserverType(*part.type()) || !done.insert(part.type().get()).second) return;
+    for (const auto* function : part.type()->methods()) recompileMethod(*part.type(), function->name());
+  });
   return result;
 }
 

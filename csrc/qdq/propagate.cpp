@@ -33,6 +33,13 @@ bool isAdd(Node* node) {
   return opOf(node)->schema == "aten::add.Scalar";
 }
 
+// Torch's finalize puts a fused op right after its last input, even outside its branch or before a list
+// is filled. F.interpolate has a branch for each rank, of which all but one would then fail.
+bool mustStayInPlace(Node* node, const Aliasing& aliasing) {
+  const bool oneOfSeveral = node->owningBlock()->owningNode() && isAnyOf(node, {"aten::upsample_nearest2d", "aten::upsample_nearest3d"});
+  return oneOfSeveral || std::ranges::any_of(node->inputs().slice(1), [&](Value* input) { return aliasing.isPinned(input); });
+}
+
 }  // namespace
 
 Value* Propagator::int8Of(Value* value) const {
@@ -64,6 +71,9 @@ bool Propagator::propagateAll(Block* block) {
   for (Node* node : std::vector(block->nodes().begin(), block->nodes().end())) {
     for (Block* inner : node->blocks()) scalars |= propagateAll(inner);
     if (const Op* op = opOf(node); op && !op->torchPropagates) continue;
+    // torch's prepare_jit does observe after clamp_, unless it is a bare statement.
+    const auto feedsLayer = [](const Use& use) { return hasRule(use.user, Rule::Weighted); };
+    if (is(node, "aten::clamp_") && std::ranges::none_of(node->output()->uses(), feedsLayer)) continue;
     Node* result = propagate(node);
     scalars |= result && hasRule(result, Rule::Scalar);
   }
@@ -117,6 +127,10 @@ Node* Propagator::throughFloat(Node* node) {
   if (!quantized || (op->rule == Rule::Scalar ? guardScalar(node).has_value() : !staysInRange(node, quantized))) return nullptr;
   if (!op->int8InPlace || target_ == Target::OwnLowering) node = makeFunctional(node);
   if (target_ == Target::TorchFinalize && op->rule == Rule::Scalar) node = avoidFaultyScalarKernels(node, quantized);
+  if (target_ == Target::TorchFinalize && mustStayInPlace(node, aliasing_)) {
+    quantized = Builder::before(node).call("aten::detach", {quantized});
+    dequantizeEachUse(quantized, {{node, 0}});
+  }
   if (target_ == Target::TorchFinalize && boundsOf(node, statics_)) roundBounds(node, quantized);
 
   if (target_ == Target::OwnLowering) node->i_(int8Mark(), 1);

@@ -43,11 +43,11 @@ bool isFresh(Value* value) {
   return hasRule(node, Rule::Weighted) || hasRule(node, Rule::Observed) || is(node, "aten::relu");
 }
 
-bool mayRunBefore(Node* writer, Node* reader, Node* definition) {
+bool mayRunBetween(Node* writer, Node* definition, Node* reader) {
   for (Node* outer = writer->owningBlock()->owningNode(); outer; outer = outer->owningBlock()->owningNode()) {
-    if (outer->kind() == prim::Loop && definition->isBefore(outer) && outer->isBefore(reader)) return true;
+    if (outer->kind() == prim::Loop && dominates(definition, outer) && outer->isBefore(reader)) return true;
   }
-  return writer == reader || writer->isBefore(reader);
+  return writer == reader || (writer->isAfter(definition) && writer->isBefore(reader));
 }
 
 Reason guardWeightPair(Node* node, Value* weight, Target target, StaticValues& statics) {
@@ -83,7 +83,7 @@ void dropPairsAroundWrites(Graph& graph, const Aliasing& aliasing) {
     const bool fresh = isFresh(quantize->input(0));
     const std::vector<Node*> writers = aliasing.writersOf(pair);
     for (const Use& use : std::vector(pair->uses())) {
-      const bool unchanged = std::ranges::none_of(writers, [&](Node* writer) { return mayRunBefore(writer, use.user, quantize); });
+      const bool unchanged = std::ranges::none_of(writers, [&](Node* writer) { return mayRunBetween(writer, quantize, use.user); });
       if (unchanged && hasRule(use.user, Rule::Weighted) && isActivationUse(use)) {
         dequantizeEachUse(quantize->output(), {use});
       } else if (!fresh) {

@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import torch
 from torch.jit import ScriptModule
 
 from jitquant import _measure
@@ -45,7 +44,7 @@ class Judge:
     ) -> None:
         self.samples = samples
         self._min_sqnr, self._metric, self._max_drop = min_sqnr, metric, max_drop
-        self._want = _outputs(model, samples)
+        self._want = _measure.outputs(model, samples)
         self._baseline = self._run_metric(model)
         if math.isnan(self._baseline):
             raise QuantizationError("the metric gives NaN for the float model")
@@ -63,7 +62,7 @@ class Judge:
         return -self._run_metric(module) if sqnr is None else -sqnr
 
     def _sqnr(self, module: ScriptModule, count: int) -> float | None:
-        return _measure.sqnr(self._want[:count], _outputs(module, self.samples[:count]))
+        return _measure.sqnr(self._want[:count], _measure.outputs(module, self.samples[:count]))
 
     def _run_metric(self, module: ScriptModule) -> float:
         if self._metric is None:
@@ -75,7 +74,7 @@ class Judge:
 def layer_errors(trial: core.Trial, samples: Sequence[Sample]) -> dict[str, float]:
     """The SQNR of each layer that the samples reach, against the same layer in float on the same input."""
     trial.select(list(range(len(trial.layers))))
-    _outputs(wrap(trial.module), samples[:_RANKING_SAMPLES])
+    _measure.outputs(wrap(trial.module), samples[:_RANKING_SAMPLES])
     return {
         name: 10 * math.log10(signal / noise) if noise else math.inf
         for name, (signal, noise) in zip(trial.layers, trial.energies(), strict=True)
@@ -124,8 +123,3 @@ def progress(message: str) -> None:
         _LOG.info("%s", message)
     else:
         print(f"jitquant: {message}", file=sys.stderr)
-
-
-def _outputs(module: ScriptModule, samples: Sequence[Sample]) -> list[object]:
-    with torch.jit.optimized_execution(False):
-        return _measure.outputs(module, samples)

@@ -115,7 +115,8 @@ class _Job:
         if score.passes and not judge.samples:
             return module, None, {}
         trial = core.Trial(self._prepared, self._reverted | self.choices)
-        errors = _accuracy.layer_errors(trial, judge.samples)
+        with torch.jit.optimized_execution(False):  # which the trial module then keeps for good
+            errors = _accuracy.layer_errors(trial, judge.samples)
         if score.passes:
             return module, score.sqnr, errors
 

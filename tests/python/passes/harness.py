@@ -52,8 +52,8 @@ def prepare(model, inputs=(), qconfig=None, quant_type=STATIC, method="forward")
         torch._C._jit_pass_insert_observers(folded, method, qconfigs, False, quant_type)
     )
     if quant_type == STATIC:
-        with torch.jit.optimized_execution(False):
-            run(prepared, inputs, [method])
+        # With optimization off, torch would cache callees that its pass then fails to inline.
+        run(prepared, inputs, [method])
     return prepared
 
 

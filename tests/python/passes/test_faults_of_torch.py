@@ -159,7 +159,7 @@ def test_a_buffer_changed_in_place_keeps_its_state():
 
 
 RANGES = {
-    "stack": lambda: (net("return torch.stack([self.a(x), self.b(x.exp() * 10.0)])"), rows()),
+    "stack": lambda: (net("return torch.stack([self.a(x), self.b(x.sin() * 30.0)])"), rows()),
     "steep_leaky_relu": lambda: (net("return F.leaky_relu(self.a(x), 5.0)"), rows()),
     "negative_leaky_relu": lambda: (net("return F.leaky_relu(self.a(x), -5.0)"), rows()),
     "divisor_override": lambda: (
