@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import resource
+import shutil
 import statistics
-import subprocess
 import tempfile
 import time
 from collections import defaultdict
@@ -35,19 +36,17 @@ class Sample:
 
 def saved_size(module: ScriptModule) -> int:
     """The bytes of the module's file."""
-    # Counted through a pipe: a buffer would hold the model thrice, and on a full disk torch's writer aborts
-    # the process. It would on a broken pipe too, so the counter is put out of Ctrl-C's reach.
-    pipe = subprocess.PIPE
-    with (
-        subprocess.Popen(["wc", "-c"], stdin=pipe, stdout=pipe, start_new_session=True) as counter,
-        tempfile.TemporaryDirectory() as folder,
-    ):
-        assert counter.stdin is not None
+    # A buffer holds the model several times over, but torch's file writer aborts the process if a write
+    # fails. The module is in memory, so room for all that this process has held is room enough.
+    held = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    limited = resource.getrlimit(resource.RLIMIT_FSIZE)[0] != resource.RLIM_INFINITY
+    if limited or shutil.disk_usage(tempfile.gettempdir()).free < 2 * held:
+        return len(module._c.save_to_buffer())
+    with tempfile.TemporaryDirectory() as folder:
         # Each record repeats the file's name, and this is the name that a saved buffer has.
         path = Path(folder, "archive.pt")
-        path.symlink_to(f"/dev/fd/{counter.stdin.fileno()}")
         module._c.save(str(path))
-        return int(counter.communicate()[0])
+        return path.stat().st_size
 
 
 def outputs(module: ScriptModule, samples: Iterable[Sample]) -> list[Any]:

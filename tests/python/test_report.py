@@ -172,6 +172,8 @@ def test_state_in_a_script_class_that_python_does_not_know(tmp_path):
 
 
 def test_saved_size_is_the_size_of_the_file(tmp_path):
-    module = torch.jit.script(nn.Linear(8, 8))
+    layer = nn.Linear(8, 8)
+    layer.empty = nn.Buffer(torch.zeros(0))  # makes torch's writer seek
+    module = torch.jit.script(layer)
     save_model(module, tmp_path / "model.pt")
     assert saved_size(module) == (tmp_path / "model.pt").stat().st_size

@@ -72,6 +72,8 @@ def inspect(model: _options.ModelArgument, as_json: _options.JsonOption = False)
             return
         # Nothing was measured, so the SQNR column is left out.
         header, *rows = ((*row[:4], row[5]) for row in (LAYER_COLUMNS, *map(layer_row, layers)))
+        if not quantized:  # kernels are chosen after calibration
+            header = (*header[:-1], "Why it stays in float")
         term.table(header, rows, right=(3,))
         lead = "Quantized by jitquant" if quantized else "With --inputs, and before accuracy is checked"
         term.line(f"{lead}: {count_precisions(layers)}.")

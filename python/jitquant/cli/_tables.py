@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from jitquant._report import SUMMARY_COLUMNS, Layer, Report, headline, summary_rows
 from jitquant.cli._terminal import Terminal
 
-_NAMES_SHOWN = 3
+_NAMES_SHOWN = 2
 
 
 def show_report(term: Terminal, report: Report) -> None:

@@ -62,7 +62,7 @@ def fails(*arguments, code=2, before=None):
     assert _snapshot() == files
     assert "Traceback" not in run.err
     assert run.out == ""
-    assert run.err.count("Error: ") == 1
+    assert sum(line.startswith("Error: ") for line in run.err.splitlines()) == 1
     assert run.err.splitlines()[-1].startswith("Error: ")
     return run.err.splitlines()[-1]
 

@@ -1,5 +1,6 @@
 """What each command prints and writes."""
 
+import html
 import json
 import os
 import re
@@ -14,7 +15,7 @@ import torch
 from cli_support import ConvNet, fails, jitquant, mlp, save
 from support import sqnr
 from torch import Tensor, nn
-from torch.jit.mobile import _load_for_lite_interpreter
+from torch.jit.mobile import _export_operator_list, _load_for_lite_interpreter
 
 QUANTIZE = ("quantize", "model.pt", "-o", "out.pt", "--inputs", "images.npy")
 COMPARE = ("compare", "model.pt", "out.pt", "--inputs", "images.npy")
@@ -141,8 +142,9 @@ def test_what_a_model_prints_stays_off_stdout():
 def test_mobile(convnet):
     model, images = convnet
     jitquant("quantize", "model.pt", "-o", "out.ptl", "--inputs", "images.npy")
-    assert sqnr(model(images), _load_for_lite_interpreter("out.ptl")(images)) > 20
-    assert os.path.getsize("out.ptl") < os.path.getsize("model.pt") / 2
+    lite = _load_for_lite_interpreter("out.ptl")
+    assert sqnr(model(images), lite(images)) > 20
+    assert "quantized::conv2d" in str(_export_operator_list(lite))
 
 
 def test_ondevice():
@@ -188,7 +190,9 @@ def test_html_report(convnet):
     page = Path("report.html").read_text("utf-8")
     assert page.count("<tr id=") == len(report["layers"])
     assert page.count("<rect") == sum(layer["sqnr"] is not None for layer in report["layers"]) > 0
-    assert next(layer["reason"] for layer in report["layers"] if layer["name"] == "head") in page
+    assert next(layer["reason"] for layer in report["layers"] if layer["name"] == "head") in html.unescape(
+        page
+    )
     assert not re.search(r'<script|<link|src=|href="[^#]|url\(', page)
 
 
