@@ -24,7 +24,7 @@ std::pair<Value*, std::vector<Margin>> totalPadding(Node* node, const Conv& conv
   for (int64_t amount : conv.padding) margins.push_back({amount, amount});
   Node* pad = node->input(0)->node();
   if (!isAnyOf(pad, {"aten::pad", "aten::constant_pad_nd"}) || guardOf(pad, statics) || !soleUser(pad->output()) ||
-      aliasing.isWritten(pad->input(0))) {
+      aliasing.isPinned(pad->input(0)) || (aliasing.isWritten(pad->input(0)) && !soleUser(pad->input(0)))) {
     return {node->input(0), margins};
   }
   const auto amounts = statics.ints(pad->input(1));
@@ -36,6 +36,46 @@ std::pair<Value*, std::vector<Margin>> totalPadding(Node* node, const Conv& conv
     margins[conv.dims - 1 - i].after += (*amounts)[2 * i + 1];
   }
   return {pad->input(0), margins};
+}
+
+// Puts `result` in the conv's place, with `cut` applied after the conv's activation.
+void replaceConv(Node* node, Value* result, StaticValues& statics, const std::function<Value*(Builder&, Value*)>& cut) {
+  Node* activation = fusedActivation(node, statics);
+  node->output()->replaceAllUsesWith(result);
+  Value* whole = activation ? activation->output() : result;
+  Builder builder = Builder::after(whole->node());
+  interpose(whole, [&] { return cut(builder, whole); });
+}
+
+constexpr const char* kCutToSize = R"(
+def f(y: Tensor, x: Tensor, dim: int, slack: int, stride: int) -> Tensor:
+    return y.narrow(dim, 0, (x.size(dim) + slack) // stride + 1)
+)";
+
+// A centred window that is larger, with zeros on one side, reads the same inputs as one-sided padding.
+// That costs far less than padding the input. An odd size leaves one output too many, which is cut off.
+bool growWindow(Node* node, Value* input, const Conv& conv, const std::vector<Margin>& margins, StaticValues& statics) {
+  Conv grown = conv;
+  std::vector<Margin> zeros;
+  for (int64_t d = 0; d < conv.dims; ++d) {
+    grown.window[d] += 2;
+    grown.padding[d] = grown.window[d] / 2;
+    const int64_t offset = grown.padding[d] - margins[d].before;
+    if (offset < 0 || offset > 2 || margins[d].before + margins[d].after >= conv.window[d]) return false;
+    zeros.push_back({offset, 2 - offset});
+  }
+  if (!conv.isDepthwise() || !hasFastKernel(grown)) return false;
+  Builder builder = Builder::before(node);
+  Value* weight = insertZeroPad(builder, node->input(1), zeros);
+  Value* result = insertConv(builder, input, node, grown);
+  result->node()->replaceInput(1, weight);
+  replaceConv(node, result, statics, [&](Builder& cutter, Value* value) {
+    for (int64_t d = 0; d < conv.dims; ++d) {
+      value = cutter.script(kCutToSize, {value, input, d - conv.dims, margins[d].before + margins[d].after - conv.window[d], conv.stride[d]});
+    }
+    return value;
+  });
+  return true;
 }
 
 // The fast grouped kernels want a padding of half the window. Where that is more than was asked for,
@@ -52,19 +92,15 @@ void centreWindow(Node* node, Value* input, Conv conv, std::vector<Margin> margi
   }
   if (!hasFastKernel(conv)) return;
 
-  Node* activation = fusedActivation(node, statics);
   Builder builder = Builder::before(node);
-  node->output()->replaceAllUsesWith(insertConv(builder, insertZeroPad(builder, input, margins), node, conv));
-  Value* whole = activation ? activation->output() : node->prev()->output();
-  const std::vector<Use> uses = whole->uses();
-  Builder cutter = Builder::after(whole->node());
-  Value* result = whole;
-  for (int64_t d = 0; d < conv.dims; ++d) {
-    if (cuts[d].before == 0 && cuts[d].after == 0) continue;
-    const IValue end = cuts[d].after > 0 ? IValue(-cuts[d].after) : IValue();
-    result = cutter.call("aten::slice", {result, d - conv.dims, cuts[d].before, end, 1});
-  }
-  for (const Use& use : uses) use.user->replaceInput(use.offset, result);
+  replaceConv(node, insertConv(builder, insertZeroPad(builder, input, margins), node, conv), statics, [&](Builder& cutter, Value* value) {
+    for (int64_t d = 0; d < conv.dims; ++d) {
+      if (cuts[d].before == 0 && cuts[d].after == 0) continue;
+      const IValue end = cuts[d].after > 0 ? IValue(-cuts[d].after) : IValue();
+      value = cutter.call("aten::slice", {value, d - conv.dims, cuts[d].before, end, 1});
+    }
+    return value;
+  });
 }
 
 }  // namespace
@@ -98,7 +134,7 @@ void absorbPadding(Graph& graph, StaticValues& statics) {
       if (input == node->input(0)) continue;
       Builder builder = Builder::before(node);
       node->output()->replaceAllUsesWith(insertConv(builder, input, node, absorbed));
-    } else if (!hasFastKernel(*conv)) {
+    } else if (!hasFastKernel(*conv) && (conv->stride[0] == 1 || !growWindow(node, input, *conv, margins, statics))) {
       centreWindow(node, input, *conv, margins, statics);
     }
   }

@@ -9,6 +9,13 @@
 namespace jitquant {
 namespace {
 
+// Padding a quantized tensor directly goes through float, and takes three times as long.
+constexpr const char* kPad = R"(
+def f(q: Tensor, amounts: List[int]) -> Tensor:
+    padded = torch.constant_pad_nd(q.int_repr(), amounts, q.q_zero_point())
+    return torch._make_per_tensor_quantized_tensor(padded, q.q_scale(), q.q_zero_point())
+)";
+
 class Lowerer {
  public:
   Lowerer(Graph& graph, const std::unordered_map<Node*, Layer*>& layers, StaticValues& statics)
@@ -23,7 +30,8 @@ class Lowerer {
         lowerSameGrid(node);
       } else if (isPropagated(node)) {
         Builder builder = Builder::before(node);
-        replace(node->output(), repeatOn(builder, node, node->input(0)));
+        const bool pads = opOf(node)->guard == guardPad;
+        replace(node->output(), pads ? builder.script(kPad, {node->input(0), node->input(1)}) : repeatOn(builder, node, node->input(0)));
       }
     }
     for (const auto& [old, value] : replacements_) old->replaceAllUsesWith(value);

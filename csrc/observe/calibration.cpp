@@ -109,6 +109,10 @@ Sightings Calibration::sightings(int64_t probe) const {
   return sightingsOf(holder_.attr(probeName(probe)).toModule());
 }
 
+std::optional<at::Tensor> Calibration::channelMeans(int64_t probe, int64_t rank) const {
+  return channelMeansOf(holder_.attr(probeName(probe)).toModule(), rank);
+}
+
 Grid Calibration::grid(int64_t probe) {
   const auto found = grids_.find(probe);
   if (found != grids_.end()) return found->second;

@@ -12,9 +12,24 @@ namespace {
 struct Record {
   Histogram histogram;
   Sightings sightings;
+  int64_t rank;  // of the tensors that were summed by channel; negative if they differed
+  double countPerChannel;
 };
 
-void record(at::Tensor values, Record& into) {
+void addChannelSums(const at::Tensor& values, Record& into, const at::Tensor& sums) {
+  if (values.dim() < 3 || (into.rank != 0 && (into.rank != values.dim() || sums.numel() != values.size(1)))) {
+    into.rank = -1;
+    return;
+  }
+  if (into.rank == 0) sums.resize_({values.size(1)}).zero_();
+  into.rank = values.dim();
+  std::vector<int64_t> others(values.dim() - 1);
+  std::iota(others.begin() + 1, others.end(), 2);
+  sums.add_(values.sum(others));
+  into.countPerChannel += static_cast<double>(values.numel() / values.size(1));
+}
+
+void record(const at::Tensor& values, Record& into, const at::Tensor& sums) {
   const at::NoGradGuard noGrad;
   into.sightings.otherDtype |= values.scalar_type() != at::kFloat;
   if (values.scalar_type() != at::kFloat || values.numel() == 0) return;
@@ -22,9 +37,10 @@ void record(at::Tensor values, Record& into) {
   const auto [low, high] = at::aminmax(dense ? values.as_strided({values.numel()}, {1}) : values);
   if (!std::isfinite(low.item<double>()) || !std::isfinite(high.item<double>())) {
     into.sightings.nonFinite = true;
-    return record(values.masked_select(values.isfinite()), into);
+    return record(values.masked_select(values.isfinite()), into, sums);
   }
   into.sightings.floats = true;
+  addChannelSums(values, into, sums);
   into.histogram.merge(Histogram::of(values, low.item<double>(), high.item<double>()));
 }
 
@@ -41,9 +57,9 @@ void registerRecordingOps() {
   static const bool registered = [] {
     using torch::jit::Operator, torch::jit::Stack, torch::jit::pop;
     constexpr auto kFromSchema = c10::AliasAnalysisKind::FROM_SCHEMA;
-    torch::jit::registerOperator(Operator("jitquant::record(Tensor values, Tensor(a!) record) -> ()", [](Stack& stack) {
-      const at::Tensor bytes = pop(stack).toTensor();
-      record(pop(stack).toTensor(), *static_cast<Record*>(bytes.data_ptr()));
+    torch::jit::registerOperator(Operator("jitquant::record(Tensor values, Tensor(a!) record, Tensor(b!) sums) -> ()", [](Stack& stack) {
+      const at::Tensor sums = pop(stack).toTensor(), bytes = pop(stack).toTensor();
+      record(pop(stack).toTensor(), *static_cast<Record*>(bytes.data_ptr()), sums);
     }, kFromSchema));
     torch::jit::registerOperator(Operator("jitquant::record_error(Tensor exact, Tensor rounded, Tensor(a!) table, int row) -> ()", [](Stack& stack) {
       const int64_t row = pop(stack).toInt();
@@ -100,10 +116,11 @@ Module ProbeFactory::withHistogram() {
     registerRecordingOps();
     Module probe = newModule(owner_, "HistogramProbe");
     probe.register_buffer("record", at::zeros({sizeof(Record)}, at::kByte));
+    probe.register_buffer("channel_sums", at::zeros({0}, at::kDouble));
     const auto graph = std::make_shared<Graph>();
     graph->addInput("self")->setType(probe.type());
     Builder builder = Builder::atEnd(graph->block());
-    builder.node("jitquant::record", {graph->addInput("x"), builder.readPath("record")}, {});
+    builder.node("jitquant::record", {graph->addInput("x"), builder.readPath("record"), builder.readPath("channel_sums")}, {});
     graph->registerOutput(builder.constant(IValue()));
     addMethod(probe, {"forward", graph, schemaOf(*graph)});
     found = prototypes_.emplace(nullptr, probe).first;
@@ -114,6 +131,11 @@ Module ProbeFactory::withHistogram() {
 Sightings sightingsOf(const Module& probe) {
   if (probe.hasattr("record")) return recordOf(probe).sightings;
   return {probe.attr("saw_floats").toBool(), probe.attr("saw_other_dtype").toBool(), probe.attr("saw_non_finite").toBool()};
+}
+
+std::optional<at::Tensor> channelMeansOf(const Module& probe, int64_t rank) {
+  if (!probe.hasattr("record") || recordOf(probe).rank != rank) return std::nullopt;
+  return (probe.attr("channel_sums").toTensor() / recordOf(probe).countPerChannel).to(at::kFloat);
 }
 
 Grid gridOf(const Module& probe, const std::string& path) {

@@ -30,6 +30,10 @@ class ProbeFactory {
 };
 
 Sightings sightingsOf(const Module& probe);
+
+// The mean over all dimensions but the second, if the probe has a histogram and saw only this rank.
+std::optional<at::Tensor> channelMeansOf(const Module& probe, int64_t rank);
+
 Grid gridOf(const Module& probe, const std::string& path);
 
 // A trial's table has three doubles a layer: the energy of its output, that of its error, and its switch.

@@ -44,7 +44,7 @@ void requireLayersNamed(const Choices& choices, const Layers& layers) {
 Module prepareWith(const Module& module, const Settings& settings, const Choices& choices, bool shareWeights, Warnings& warnings) {
   Program program(module);
   if (!shareWeights) program.late = rootSettings(module);
-  takeIn(program, settings.isTuned(), warnings);
+  takeIn(program, settings.isTuned() && settings.mode != Mode::Dynamic, warnings);
   StaticValues statics(program);
   Layers layers = findLayers(program, statics);
   requireLayersNamed(choices, layers);

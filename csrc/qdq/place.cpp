@@ -108,10 +108,11 @@ class Placer {
 
   WeightNeeds needsOf(Node* node, const Scheme& scheme) {
     Node* origin = gridOrigin(dequantizedFrom(node->input(0)));
-    if (!origin) return {};
+    const bool owns = weightUsers_[*statics_.identity(node->input(1))] == 1;
+    if (!origin) return {.ownsWeight = owns};
     // A scale that is known only on the device would give a shared weight one packing for each use.
-    const bool keepsSharing = !statics_.isDeferred(origin->input(1)) || weightUsers_[*statics_.identity(node->input(1))] == 1;
-    return {scheme.activation.sevenBits && !sevenBitGrids_.contains(origin), keepsSharing ? origin->input(1) : nullptr};
+    const bool keepsSharing = !statics_.isDeferred(origin->input(1)) || owns;
+    return {scheme.activation.sevenBits && !sevenBitGrids_.contains(origin), keepsSharing ? origin->input(1) : nullptr, owns};
   }
 
   Graph& graph_;

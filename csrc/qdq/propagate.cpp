@@ -1,6 +1,7 @@
 #include "qdq/propagate.h"
 
 #include "ops/activation.h"
+#include "ops/guards.h"
 #include "ops/table.h"
 
 namespace jitquant {
@@ -37,7 +38,7 @@ bool isAdd(Node* node) {
 // is filled. F.interpolate has a branch for each rank, of which all but one would then fail.
 bool mustStayInPlace(Node* node, const Aliasing& aliasing) {
   const bool oneOfSeveral = node->owningBlock()->owningNode() && isAnyOf(node, {"aten::upsample_nearest2d", "aten::upsample_nearest3d"});
-  return oneOfSeveral || std::ranges::any_of(node->inputs().slice(1), [&](Value* input) { return aliasing.isPinned(input); });
+  return oneOfSeveral || std::ranges::any_of(node->inputs().slice(1), [&](Value* input) { return input->node()->kind() == prim::ListConstruct && aliasing.isPinned(input); });
 }
 
 }  // namespace
@@ -111,7 +112,7 @@ Node* Propagator::throughExact(Node* node) {
   if (target_ == Target::OwnLowering) {
     if (op->schema == "aten::resize") return nullptr;
     node = makeFunctional(node);
-    if (op->batchRank > 0) node->i_(int8Mark(), 1);
+    if (op->batchRank > 0 || op->guard == guardPad) node->i_(int8Mark(), 1);
   }
   for (size_t i : inputs) node->replaceInput(i, int8Of(node->input(i)));
   // The second output of max, min and sort holds indices.

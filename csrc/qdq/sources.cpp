@@ -1,18 +1,11 @@
 #include "qdq/sources.h"
 
 #include "observe/resettable.h"
+#include "ops/conv.h"
+#include "qdq/rounding.h"
 
 namespace jitquant {
 namespace {
-
-// 2 * 255 * 64 still fits 16 bits, so both ends of the range can be used.
-QParams sevenBitRows(const at::Tensor& weight) {
-  constexpr double kLargest = 64, kLeastScale = 1e-12;
-  const at::NoGradGuard noGrad;
-  const at::Tensor rows = weight.flatten(1);
-  const at::Tensor scale = (at::maximum(rows.amax(1), -rows.amin(1)) / kLargest).clamp_min(kLeastScale);
-  return {scale, at::zeros_like(scale, at::kInt)};
-}
 
 QParamValues deferred(const QParamValues& qparams) {
   markDeferred(qparams.scale->node()->input());
@@ -31,13 +24,25 @@ QParamValues CalibratedSource::weight(Builder& builder, Value* weight, const Lay
     const at::Tensor tensor = *statics_.tensor(weight);
     const auto& observers = settings_.schemes[layer.scheme].observers;
     const std::string path = "weight of " + layer.report.name;
-    entry->second = observers ? observeOnce(observers->weight, tensor, path) : sevenBitRows(tensor);
+    entry->second = observers ? observeOnce(observers->weight, tensor, path) : pairSafeRows(tensor);
     const int64_t count = entry->second.scale.numel();
     if (settings_.schemes[layer.scheme].weight.axis && count != tensor.size(0)) {
       fail("calculate_qparams of observer '", path, "' returned ", count, " scales for ", tensor.size(0), " channels");
     }
   }
   return {builder.constant(entry->second.scale), builder.constant(entry->second.zeroPoint)};
+}
+
+std::optional<at::Tensor> CalibratedSource::correctedBias(const Layer& layer, Value* weight, Value* scale) {
+  const auto conv = convOf(layer.node, statics_);
+  const auto means = conv && !conv->transposed ? calibration_.channelMeans(layer.probes[0], conv->dims + 2) : std::nullopt;
+  if (!means || means->numel() != conv->inputChannels) return std::nullopt;
+  at::Tensor& bias = biases_[{*statics_.identity(weight), *statics_.identity(layer.node->input(2)), layer.probes[0]}];
+  if (!bias.defined()) {
+    bias = -meanRoundingError(*statics_.tensor(weight), *statics_.tensor(scale), *means, conv->groups);
+    if (const auto original = statics_.tensor(layer.node->input(2))) bias += original->detach();
+  }
+  return bias;
 }
 
 QParamValues DeviceSource::activation(Builder& builder, int64_t probe) {

@@ -14,6 +14,9 @@ class QParamSource {
 
   // Vectors of scales and zero points, with one element if the scheme is per tensor.
   virtual QParamValues weight(Builder& builder, Value* weight, const Layer& layer) = 0;
+
+  // A bias that makes up for the mean error of the rounded weight, if the means of the inputs are known.
+  virtual std::optional<at::Tensor> correctedBias(const Layer&, Value* /*weight*/, Value* /*scale*/) { return std::nullopt; }
 };
 
 class CalibratedSource : public QParamSource {
@@ -23,12 +26,14 @@ class CalibratedSource : public QParamSource {
 
   QParamValues activation(Builder& builder, int64_t probe) override;
   QParamValues weight(Builder& builder, Value* weight, const Layer& layer) override;
+  std::optional<at::Tensor> correctedBias(const Layer& layer, Value* weight, Value* scale) override;
 
  private:
   const Settings& settings_;
   Calibration& calibration_;
   StaticValues& statics_;
   std::map<std::pair<size_t, int64_t>, QParams> weights_;  // so that a shared weight is packed once
+  std::map<std::tuple<size_t, size_t, int64_t>, at::Tensor> biases_;
 };
 
 class DeviceSource : public QParamSource {

@@ -70,6 +70,9 @@ Value* roundToInt8(Builder& builder, Value* weight, const Layer& layer, const Sc
     const int64_t channels = perChannel ? statics.tensor(weight)->size(0) : 1;
     qparams.scale = fitBias(builder, qparams.scale, layer.node->input(2), needs.inputScale, channels, statics);
   }
+  if (const auto bias = needs.ownsWeight ? source.correctedBias(layer, weight, qparams.scale) : std::nullopt) {
+    layer.node->replaceInput(2, builder.constant(*bias));
+  }
   if (perChannel) {
     qparams.axis = builder.constant(0);
   } else {

@@ -66,7 +66,7 @@ def quantize(
     module = unwrap_callable(model)
 
     with _using(engine) as engine, _collected() as notes:
-        job = _Job(module, MODES[mode], choices, skip, engine)
+        job = _Job(module, MODES["dynamic" if inputs is None else mode], choices, skip, engine)
         samples = job.calibrate(inputs)
         reference = _in_eval_mode(model if isinstance(model, ScriptModule) else wrap(module))
         judge = _accuracy.Judge(reference, samples, min_sqnr, metric, max_drop)
@@ -100,11 +100,10 @@ class _Job:
         self._reverted: Choices = {}
 
     def calibrate(self, inputs: Iterable[Any] | None) -> list[_measure.Sample]:
-        static = [layer.name for layer in self._planned if layer.precision == "static"]
         if inputs is None:
-            self._reverted = {name: ("float", "it needs calibration, and no inputs were given") for name in static}
             return []
-        has_probes = bool(static) or any(precision == "static" for precision, _ in self.choices.values())
+        precisions = [layer.precision for layer in self._planned] + [wish for wish, _ in self.choices.values()]
+        has_probes = "static" in precisions
         return calibrate(wrap(self._prepared), Signature(self._prepared).samples(inputs), has_probes)
 
     def search(self, judge: _accuracy.Judge) -> tuple[ScriptModule, float | None, dict[str, float]]:

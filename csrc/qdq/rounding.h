@@ -1,0 +1,16 @@
+// The tuned rounding of weights.
+#pragma once
+
+#include "observe/observer.h"
+
+namespace jitquant {
+
+// Symmetric scales for each output channel. AVX2 adds products of an activation and a weight in pairs, in
+// 16 bits. These scales keep any two weights of a row within 128 together, so that such a sum cannot
+// saturate: 7 bits in general, and up to 8 where one weight stands out.
+QParams pairSafeRows(const at::Tensor& weight);
+
+// The mean error that rounding adds to each output channel of a convolution, given the mean of each input channel.
+at::Tensor meanRoundingError(const at::Tensor& weight, const at::Tensor& scale, const at::Tensor& inputMeans, int64_t groups);
+
+}  // namespace jitquant
