@@ -86,7 +86,7 @@ def _hazards_of_node_alone(node: Node) -> set[Kind]:
 def _source_line(node: Node) -> str | None:
     """The innermost frame of the user's code. Inputs and attributes borrow it from a user."""
     torch_folder = Path(torch.__file__).parent
-    for holder in (node, *node.users):
+    for holder in [node] if node.op == "call_function" else [node, *node.users]:
         frames = _FRAME.findall(holder.meta.get("stack_trace") or "")
         if frames:
             outside_torch = [frame for frame in frames if not Path(frame[0]).is_relative_to(torch_folder)]

@@ -8,6 +8,8 @@ from fx_support import randn
 from torch import Tensor, nn
 from torch.ao import quantization as ao
 
+import jitquant
+
 X = randn(6, 8)
 ROWS = [(X,), (X[:1],), (-X[:3],)]
 IMAGES = [(randn(1, 3, 8, 8),), (randn(3, 3, 10, 12, seed=1),)]
@@ -148,32 +150,55 @@ class BranchOnData(Base):
         return q.dequantize()
 
 
+class Text(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.words, self.bag = nn.Embedding(300, 64), nn.EmbeddingBag(300, 64)
+        self.lstm, self.head = nn.LSTM(64, 64, batch_first=True), nn.Linear(64, 64)
+
+    def forward(self, ids):
+        return self.head(self.lstm(self.words(ids))[0].mean(1) + self.bag(ids))
+
+
 def scripted(kind):
     return torch.jit.script(kind().eval())
 
 
-def by_torch(module, calls):
-    def calibrate(model, data):
-        for inputs in data:
-            model(*inputs)
+def calibrate(model, calls):
+    for inputs in calls:
+        model(*inputs)
 
+
+def by_jitquant(kind, calls, mode):
+    return jitquant.quantize(scripted(kind), calls, mode=mode).qdq_module()
+
+
+def by_quantize_jit(api, module):
     qconfig = ao.QConfig(ao.default_observer, ao.default_per_channel_weight_observer)
-    return ao.quantize_jit(module, {"": qconfig}, calibrate, [calls], debug=True)
+    return api.quantize_jit(module, {"": qconfig}, calibrate, [IMAGES], debug=True)
 
 
-def by_torch_dynamic(qconfig):
-    return ao.quantize_dynamic_jit(scripted(Mlp), {"": qconfig}, debug=True)
+def by_quantize_dynamic_jit(api, qconfig=ao.default_dynamic_qconfig):
+    return api.quantize_dynamic_jit(scripted(Mlp), {"": qconfig}, debug=True)
 
 
 LOOKUPS = [
     (torch.tensor([1, 4, 9, 1]), torch.tensor([0, 2])),
     (torch.tensor([3, 0, 1, 7, 7]), torch.tensor([0, 1, 4])),
 ]
+SENTENCES = [(torch.arange(10).view(2, 5),), (torch.arange(9).view(3, 3) * 30,)]
 _QDQ = {
-    "torch scripted": (lambda: by_torch(scripted(Residual), IMAGES), IMAGES),
-    "torch traced": (lambda: by_torch(torch.jit.trace(Residual().eval(), IMAGES[0]), IMAGES), IMAGES),
-    "torch dynamic": (lambda: by_torch_dynamic(ao.default_dynamic_qconfig), ROWS),
-    "torch float16": (lambda: by_torch_dynamic(ao.float16_dynamic_qconfig), ROWS),
+    "static": (lambda: by_jitquant(Residual, IMAGES, "static"), IMAGES),
+    "dynamic": (lambda: by_jitquant(Text, SENTENCES, "dynamic"), SENTENCES),
+    "quantize_jit": (
+        lambda: by_quantize_jit(jitquant, torch.jit.trace(Residual().eval(), IMAGES[0])),
+        IMAGES,
+    ),
+    "quantize_dynamic_jit": (lambda: by_quantize_dynamic_jit(jitquant), ROWS),
+    "torch static": (lambda: by_quantize_jit(ao, scripted(Residual)), IMAGES),
+    "torch dynamic": (lambda: by_quantize_dynamic_jit(ao), ROWS),
+    "torch float16": (lambda: by_quantize_dynamic_jit(ao, ao.float16_dynamic_qconfig), ROWS),
 } | {
     kind.__name__: (functools.partial(scripted, kind), calls)
     for kind, calls in [

@@ -26,6 +26,7 @@ from torch import Tensor, nn
 from torch.ao import quantization as ao
 from torch.export import Dim
 
+import jitquant
 from jitquant import fx
 
 
@@ -50,7 +51,10 @@ def test_a_qdq_module_gives_the_same_numbers_at_other_sizes_after_save_and_load(
             assert sqnr(expected, actual) > 60
 
 
-@pytest.mark.parametrize("name", ["torch scripted", "torch traced", "torch dynamic", "StaticLinear"])
+@pytest.mark.parametrize(
+    "name",
+    ["static", "quantize_jit", "quantize_dynamic_jit", "torch static", "torch dynamic", "StaticLinear"],
+)
 def test_layers_stand_between_decomposed_ops_and_weights_are_plain_int8(name):
     program = qdq_program(name)
     layers = int8_layers(program.graph_module)
@@ -74,8 +78,32 @@ def test_tables_are_stored_as_bytes_and_only_the_rows_read_are_dequantized():
     assert len(whole_tables) == 1  # For the bag with a padding index.
 
 
+def test_the_tables_and_the_lstm_of_our_own_pipeline_are_stored_as_integers():
+    matrices = [t for t in qdq_program("dynamic").state_dict.values() if t.dim() == 2 and min(t.shape) > 1]
+    assert len(matrices) == 5 and not any(t.is_floating_point() for t in matrices)
+
+
+class LikeOps(Base):
+    def forward(self, x):
+        h = self.a(x)
+        exact = [torch.zeros_like(h), torch.ones_like(h), torch.full_like(h, 1.3)]
+        exact += [h.new_zeros(h.shape), h.new_ones(h.shape), h.new_full(h.shape, 1.3)]
+        others = [torch.rand_like(h), torch.randn_like(h), torch.randint_like(h, 1, 9)]
+        return self.b(h), exact, others, [torch.empty_like(h), h.new_empty(h.shape)]
+
+
+def test_like_ops_on_a_quantized_activation_give_float_in_every_form():
+    result = jitquant.quantize(scripted(LikeOps), [(X,)], mode="static", min_sqnr=None)
+    assert str(result.module.graph).count("quantized::linear(") == 2
+    for run in (result.module, fx.to_exported_program(result.qdq_module(), X).module()):
+        _, exact, random, empty = run(X[:3])
+        torch.testing.assert_close(exact, LikeOps()(X[:3])[1], rtol=0, atol=0)
+        assert {(t.dtype, t.shape) for t in random + empty} == {(torch.float32, (3, 8))}
+        assert not any(map(torch.equal, random, run(X[:3])[2]))
+
+
 def test_the_module_is_not_changed_and_shares_nothing():
-    module, calls = qdq_case("torch scripted")
+    module, calls = qdq_case("torch static")
     graph, state = str(module.graph), copy.deepcopy(module.state_dict())
     for tensor in fx.to_exported_program(module, calls[0]).state_dict.values():
         tensor.zero_()

@@ -12,12 +12,15 @@ from fx_scripts import QDQ, Base, Mlp, X, as_tuple, qdq_case, scripted
 from fx_support import sqnr
 from torch.ao import quantization as ao
 
-from jitquant._onnx import export_onnx
+from jitquant import export_onnx
 
 FLOAT_LAYERS = {"Conv", "FusedConv", "Gemm", "FusedGemm", "MatMul", "FusedMatMul"}
 KERNELS = {
-    "torch scripted": {"QLinearConv": 2, "QGemm": 1},
-    "torch traced": {"QLinearConv": 2, "QGemm": 1},
+    "static": {"QLinearConv": 2, "QGemm": 1},
+    "dynamic": {"DynamicQuantizeMatMul": 1},
+    "quantize_jit": {"QLinearConv": 2, "QGemm": 1},
+    "quantize_dynamic_jit": {"MatMulIntegerToFloat": 2},
+    "torch static": {"QLinearConv": 2, "QGemm": 1},
     "torch dynamic": {"MatMulIntegerToFloat": 2},
     "StaticLinear": {"MatMulInteger": 1},
     "DynamicLinear": {"DynamicQuantizeMatMul": 1},
@@ -139,7 +142,7 @@ def test_a_path_that_cannot_be_written(tmp_path):
 def test_the_import_needs_no_extra_and_the_call_says_what_to_install():
     code = (
         "import sys; sys.modules.update(torchao=None, onnx=None, onnxscript=None)\n"
-        "from jitquant._onnx import export_onnx; export_onnx(None, (), 'unused')"
+        "import jitquant; jitquant.export_onnx(None, (), 'unused')"
     )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
     assert "needs onnx, onnxscript, torchao: install jitquant[onnx]" in result.stderr
