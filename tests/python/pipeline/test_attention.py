@@ -89,7 +89,7 @@ def test_encoder_layer(case, how):
 
 @pytest.mark.parametrize("how", ["scripted", "traced"])
 def test_encoder_with_padding(how):
-    """By default torch packs such a batch into a nested tensor. What comes out at the padding means nothing."""
+    """torch packs such a batch into a nested tensor. What comes out at the padding means nothing."""
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 2)
     inputs = [(sequences(), padding()) for _ in range(3)]
     check(build(encoder, "self.layer(x, None, m)[~m]", how, inputs), inputs, 8)

@@ -122,7 +122,7 @@ def test_op_between_convs(name, case):
 
 @pytest.mark.parametrize("view", ["y[0].unsqueeze(0)", "y[1:]", "y[:, :, 1:, ::2]", "y.transpose(2, 3)"])
 def test_kernels_read_views_of_channels_last_memory(name, view):
-    ops = "F.max_pool2d(v, 2), F.avg_pool2d(v, 2), F.hardswish(v), v + v, torch.cat([v, v], 1), v.relu(), v"
+    ops = "F.max_pool2d(v, 2), F.avg_pool2d(v, 2), F.hardswish(v), v + v, torch.cat([v, v], 2), v.relu(), v"
     code = f"y = self.a(x); v = {view}; return [self.b(z) for z in ({ops})]"
     model, inputs = compiled(code, a=conv(), b=conv()), images()
     assert_accounted_for(tracks(model, static(model, inputs), inputs))

@@ -112,7 +112,7 @@ CASES = {
     "split.Tensor": Case("y.split(2, 2)[1]"),
     "split_with_sizes": Case("y.split_with_sizes([1, 3], 1)[1]"),
     "split.sizes": Case("y.split([1, 3], 1)[1]"),
-    "split": Case("torch.ops.aten.split(y, split_sizes=[1, 3], dim=1)[1]"),
+    "split": Case("torch.split(y, [1, 3], 1)[1]"),
     "unflatten.int": Case("y.unflatten(3, [2, 3])"),
     "pixel_shuffle": Case("F.pixel_shuffle(y, 2)"),
     "pixel_unshuffle": Case("F.pixel_unshuffle(y, 2)"),
@@ -124,7 +124,7 @@ CASES = {
     "upsample_nearest3d": Case("torch._C._nn.upsample_nearest3d(y, [6, 9, 12])", 3),
     "upsample_bilinear2d": Case("torch._C._nn.upsample_bilinear2d(y, [9, 12], True)"),
     **{f"upsample_nearest{n}d.vec": Case("F.interpolate(y, scale_factor=2.0)", n) for n in (1, 2, 3)},
-    "upsample_linear1d.vec": Case("torch._C._nn.upsample_linear1d(y, [9], False, None)", 1),
+    "upsample_linear1d.vec": Case("torch._C._nn.upsample_linear1d(y, None, False, [1.5])", 1),
     "upsample_bilinear2d.vec": Case("F.interpolate(y, scale_factor=1.5, mode='bilinear')"),
     "clamp": Case("y.clamp(-0.5, 1.0)"),
     "relu6": Case("F.relu6(y.transpose(1, 2))"),
@@ -159,8 +159,8 @@ CASES = {
 }
 CASES = {name if "::" in name else f"aten::{name}": case for name, case in CASES.items()}
 
-# The compiler renames these.
-ALIASES = {"aten::concat": "aten::cat", "aten::concatenate": "aten::cat"}
+# The compiler gives these another name.
+ALIASES = {"aten::concat": "aten::cat", "aten::concatenate": "aten::cat", "aten::split": "aten::split.sizes"}
 
 
 def weights():

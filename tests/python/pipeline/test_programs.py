@@ -30,7 +30,7 @@ def mode(request):
 
 
 def check(mode, model, inputs, count, **options):
-    """Quantizes, and asserts that at least `count` linear layers got their kernel and none stayed in float."""
+    """Asserts that the result is right, and has `count` linear layers or more, none of them in float."""
     with unchanged(model):
         quantized = either(mode, model, inputs, **options)
     loaded = tracks(model, quantized, inputs)
@@ -130,13 +130,13 @@ def test_fork(mode):
 
 
 def test_forks_in_a_list(mode):
-    code = "tasks = [torch.jit.fork(layer, x) for layer in self.heads]\nreturn [torch.jit.wait(t) for t in tasks]"
+    code = "tasks = [torch.jit.fork(head, x) for head in self.heads]; return [t.wait() for t in tasks]"
     check(mode, compiled(code, heads=nn.ModuleList([fc(), fc()])), rows(), 2)
 
 
 EXITS = {
-    "returns": "y = self.a(x)\nif n == 0:\n    return y\ny = self.b(y)\nif n == 1:\n    return y.relu()\nreturn -y",
-    "return in a loop": "for i in range(2):\n    x = self.a(x)\n    if i == n:\n        return self.b(x)\nreturn x",
+    "returns": "y = self.a(x)\nif n == 0: return y\ny = self.b(y)\nif n == 1: return y.relu()\nreturn -y",
+    "return in a loop": "for i in range(2):\n    x = self.a(x)\n    if i == n: return self.b(x)\nreturn x",
     "break and continue": (
         "for i in range(4):\n    if i == 1:\n        continue\n    x = self.a(x)\n"
         "    if i >= n:\n        break\nreturn self.b(x)"

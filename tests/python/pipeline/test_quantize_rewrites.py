@@ -99,12 +99,14 @@ def test_unclamped_value_with_a_second_reader():
 
 
 @pytest.mark.parametrize("name", ["x86", "fbgemm", "qnnpack"])
-def test_weights_have_seven_bits_so_that_no_cpu_saturates(name):
+def test_weights_are_small_enough_that_no_cpu_saturates(name):
     with engine(name):
         quantized = quantize(chain(conv(), conv()), images()).module
         weights = [each.unpack()[0].int_repr() for each in packed(quantized)]
-    largest = [int(weight.int().abs().max()) for weight in weights]
-    assert len(largest) == 2 and 32 < min(largest) <= max(largest) <= 64  # 2 * 255 * 64 fits 16 bits
+    ordered = torch.cat(weights).flatten(1).int().sort().values
+    # Without VNNI, any two products of a channel may be added in 16 bits.
+    pairs = torch.maximum(ordered[:, -2:].sum(1), -ordered[:, :2].sum(1))
+    assert len(pairs) == 8 and 64 < pairs.min() <= pairs.max() <= 32767 // 255
 
 
 @pytest.mark.parametrize("kind", ["linear", "lstm", "gru cell"])

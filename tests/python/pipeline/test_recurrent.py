@@ -84,7 +84,7 @@ CELLS = {
 @pytest.mark.parametrize("bias", [True, False])
 @pytest.mark.parametrize("kind", CELLS)
 def test_cell_in_a_loop(kind, bias):
-    code = "state = self.cell(x[0])\nfor t in range(1, x.size(0)):\n    state = self.cell(x[t], state)\nreturn state"
+    code = "h = self.cell(x[0])\nfor t in range(1, x.size(0)):\n    h = self.cell(x[t], h)\nreturn h"
     model = compiled(code, cell=CELLS[kind](8, 12, bias))
     inputs = [(torch.randn(4, 3, 8),), (torch.randn(4, 8),)]
     for qconfig, least in LEAST_SQNR.items():
