@@ -207,3 +207,14 @@ def test_batch_norm_of_each_rank(name):
     ]:
         model, inputs = chain(fc(), nn.Tanh(), bn(kind), nn.ReLU(), fc()), batches(3, *shape)
         assert_accounted_for(tracks(model, static(model, inputs), [*inputs, (inputs[0][0][:0],)]))
+
+
+@pytest.mark.parametrize("kind", ["linear", "conv"])
+def test_shared_layer_whose_calls_differ_only_in_their_output_range(name, kind):
+    """qnnpack keeps the output scale of one call in the packed weight until the input scale changes."""
+    layer, inputs = (fc(), rows()) if kind == "linear" else (conv(), images())
+    model = compiled("y = self.a(x); return self.b(y), self.b(y).relu(), self.b(y[:1])", a=layer, b=layer)
+    assert_accounted_for(tracks(model, static(model, inputs), inputs))
+    with engine("x86"):
+        file = saved(static(model, inputs))
+    assert_close(run(model, inputs), run(torch.jit.load(file), inputs))

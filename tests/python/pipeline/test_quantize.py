@@ -1,5 +1,6 @@
 """jitquant.quantize: what it takes, and what it chooses for each layer."""
 
+import copy
 import json
 
 import pytest
@@ -255,3 +256,41 @@ def test_qdq_module_predicts_the_result():
     model, inputs = mixed()
     result = jitquant.quantize(model, inputs)
     assert not kernels(tracks(result.module, result.qdq_module(), inputs, 30))
+
+
+def test_result_does_not_follow_later_changes_to_the_model():
+    model, inputs = mixed()
+    quantized = quantize(model, inputs).module
+    want = run(quantized, inputs)
+    for parameter in model.parameters():
+        parameter.detach().add_(1)
+    assert_identical(want, run(quantized, inputs))
+
+
+@pytest.mark.parametrize(
+    "reuse", [copy.deepcopy, torch.jit.freeze, lambda inner: torch.jit.script(nn.Sequential(inner))]
+)
+def test_result_is_an_ordinary_script_module(reuse):
+    model, inputs = mixed()
+    tracks(model, reuse(quantize(model, inputs).module.eval()), inputs)
+
+
+@pytest.mark.parametrize("kind", ["conv", "linear"])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_input_that_is_not_finite(value, kind):
+    """Either is allowed: to refuse it, or to ignore it and say so."""
+    model, inputs = chain(conv() if kind == "conv" else fc()), images()
+    inputs[0][0][0, 0].fill_(value)
+    try:
+        result = quantize(model, inputs)
+    except QuantizationError as error:
+        assert "finite" in str(error)
+    else:
+        assert any("finite" in text for text in result.report.warnings)
+        assert kernels(tracks(model, result.module, inputs[1:]))
+
+
+@pytest.mark.parametrize("gain", [0, 1e-20, 1e20])
+def test_inputs_of_extreme_size(gain):
+    model, inputs = chain(conv(bias=False), nn.ReLU(), conv(bias=False)), [(x * gain,) for (x,) in images()]
+    tracks(model, quantize(model, inputs).module, inputs, 12)
