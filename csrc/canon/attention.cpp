@@ -58,7 +58,42 @@ bool decompose(Graph& graph, std::string_view kind, const char* source) {
   return found;
 }
 
+// A size as a constant multiple of another value.
+std::pair<Value*, double> asMultiple(Value* size, StaticValues& statics) {
+  Node* node = size->node();
+  if (isAnyOf(node, {"aten::Int", "prim::NumToTensor"})) return asMultiple(node->input(), statics);
+  const auto factor = is(node, "aten::mul") ? statics.number(node->input(1)) : std::nullopt;
+  if (!factor) return {size, 1};
+  const auto [base, inner] = asMultiple(node->input(0), statics);
+  return {base, inner * *factor};
+}
+
+void resolveSplit(Node* split, StaticValues& statics) {
+  Node* list = split->input(1)->node();
+  if (list->kind() != prim::ListConstruct || statics.isStatic(list->output())) return;
+  const auto whole = statics.tensor(split->input(0));
+  if (!whole || whole->dim() == 0 || statics.number(split->input(2)) != 0) return;
+  std::set<Value*> bases;
+  std::vector<double> factors;
+  for (Value* size : list->inputs()) {
+    const auto [base, factor] = asMultiple(size, statics);
+    bases.insert(base);
+    factors.push_back(factor);
+  }
+  const double total = std::reduce(factors.begin(), factors.end());
+  if (bases.size() != 1 || total <= 0) return;
+  std::vector<int64_t> sizes;
+  for (double factor : factors) sizes.push_back(std::llround(factor * static_cast<double>(whole->size(0)) / total));
+  split->replaceInput(1, Builder::before(split).constant(sizes));
+}
+
 }  // namespace
+
+void resolveWeightSplits(Graph& graph, StaticValues& statics) {
+  for (Node* node : allNodes(graph)) {
+    if (isAnyOf(node, {"aten::split_with_sizes", "aten::split"})) resolveSplit(node, statics);
+  }
+}
 
 bool decomposeAttention(Graph& graph) {
   // The int8 kernels take no nested tensors.

@@ -31,6 +31,7 @@ void hoistActivations(Graph& graph, StaticValues& statics) {
 
 void canonicalize(Program& program, bool tuned) {
   bool decomposed = false;
+  for (StaticValues before(program); Method& method : program.methods) resolveWeightSplits(*method.graph, before);
   for (Method& method : program.methods) {
     decomposed |= decomposeAttention(*method.graph);
     foldListAppends(*method.graph);

@@ -12,6 +12,9 @@ void canonicalize(Program& program, bool tuned);
 // The fused attention and encoder-layer ops become their linear layers. Returns whether there were any.
 bool decomposeAttention(Graph& graph);
 
+// weight.split([n, 2 * n]), with n from an input's shape, can only mean thirds. Traced attention has these.
+void resolveWeightSplits(Graph& graph, StaticValues& statics);
+
 // parts = []; parts.append(a); cat(parts)   becomes   cat([a])
 void foldListAppends(Graph& graph);
 

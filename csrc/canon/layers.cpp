@@ -49,6 +49,16 @@ void rewriteLeftProduct(Node* node, StaticValues& statics) {
   node->output()->replaceAllUsesWith(Builder::before(node).script(kLeftProduct, {node->input(0), node->input(1)}));
 }
 
+void rewriteLeftAddmm(Node* node, StaticValues& statics) {
+  const auto beta = statics.number(node->input(3));
+  if (!staticMatrix(node->input(1), statics) || statics.isStatic(node->input(2)) || !beta) return;
+  Builder builder = Builder::before(node);
+  Value* result = builder.script(kLeftProduct, {node->input(1), node->input(2)});
+  if (statics.number(node->input(4)) != 1) result = builder.call("aten::mul", {result, node->input(4)});
+  if (*beta != 0) result = builder.call("aten::add", {result, node->input(0), node->input(3)});
+  node->output()->replaceAllUsesWith(result);
+}
+
 void rewriteAddmm(Node* node, StaticValues& statics) {
   const auto weight = staticMatrix(node->input(2), statics);
   const auto beta = statics.number(node->input(3)), alpha = statics.number(node->input(4));
@@ -90,6 +100,7 @@ void unifyLayers(Graph& graph, StaticValues& statics) {
       rewriteLeftProduct(node, statics);
     } else if (is(node, "aten::addmm") && node->inputs().size() == 5) {
       rewriteAddmm(node, statics);
+      rewriteLeftAddmm(node, statics);
     } else if (const Op* op = opOf(node); op && op->family == Family::Recurrent) {
       spellOutWeights(node, op->weights[0], statics);
     }

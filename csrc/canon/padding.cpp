@@ -3,6 +3,7 @@
 #include "ops/activation.h"
 #include "ops/conv.h"
 #include "ops/table.h"
+#include "qdq/layout.h"
 
 namespace jitquant {
 namespace {
@@ -123,6 +124,9 @@ void resolveStringPadding(Graph& graph, StaticValues& statics) {
 
 void absorbPadding(Graph& graph, StaticValues& statics) {
   const Aliasing aliasing(graph);
+  // An output that is cut to size is no longer contiguous.
+  const bool mayCut = !codeSeesLayout(graph, aliasing);
+  bool cut = false;
   for (Node* node : allNodes(graph)) {
     auto conv = convOf(node, statics);
     if (!conv || conv->transposed || !conv->paddingMode.empty()) continue;
@@ -134,10 +138,12 @@ void absorbPadding(Graph& graph, StaticValues& statics) {
       if (input == node->input(0)) continue;
       Builder builder = Builder::before(node);
       node->output()->replaceAllUsesWith(insertConv(builder, input, node, absorbed));
-    } else if (!hasFastKernel(*conv) && (conv->stride[0] == 1 || !growWindow(node, input, *conv, margins, statics))) {
-      centreWindow(node, input, *conv, margins, statics);
+    } else if (mayCut && !hasFastKernel(*conv)) {
+      cut = true;
+      if (conv->stride[0] == 1 || !growWindow(node, input, *conv, margins, statics)) centreWindow(node, input, *conv, margins, statics);
     }
   }
+  if (cut) protectViews(graph, aliasing);
 }
 
 }  // namespace jitquant

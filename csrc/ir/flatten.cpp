@@ -120,6 +120,12 @@ class Specializer {
     for (size_t i = 0; i < node->outputs().size(); ++i) {
       Value* first = node->blocks()[0]->outputs()[i];
       Value* second = node->blocks()[1]->outputs()[i];
+      // The arm that gives no value raises, or is not read.
+      Value* only = first->node()->kind() == prim::Uninitialized ? second : second->node()->kind() == prim::Uninitialized ? first : nullptr;
+      if (only && dominates(only->node(), node) && only->type()->isSubtypeOf(*node->output(i)->type())) {
+        node->output(i)->replaceAllUsesWith(only);
+        continue;
+      }
       if (*first->type() != *node->output(i)->type()) continue;
       const auto constant = known(first);
       if (first == second) {

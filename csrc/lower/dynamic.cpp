@@ -14,14 +14,13 @@ Value* pack(Builder& builder, Value* weight, Value* bias) {
 }
 
 // The recurrent kernels want a tensor, also where the layer has no bias.
-Value* biasOrZeros(Builder& builder, Value* bias, Value* weight) {
-  if (bias && isTensor(bias)) return bias;
-  if (bias && !bias->mustBeNone()) return builder.call("prim::unchecked_cast", {bias});
+Value* biasOrZeros(Builder& builder, Value* bias, Value* weight, StaticValues& statics) {
+  if (bias && !statics.get(bias)->isNone()) return ownCopy(builder, bias, statics);
   return builder.script("def f(weight: Tensor):\n    return weight.new_zeros([weight.size(0)])", {floatWeight(weight)});
 }
 
 // `reduceRange` is null for float16.
-Value* packRecurrent(Builder& builder, Node* node, Value* reduceRange) {
+Value* packRecurrent(Builder& builder, Node* node, Value* reduceRange, StaticValues& statics) {
   const TypePtr type = packedType("rnn.CellParamsBase");
   const std::vector<Use> weights = weightUses(node);
   const bool hasBiases = torch::jit::constant_as<bool>(argument(node, "has_biases")) == true;
@@ -29,7 +28,7 @@ Value* packRecurrent(Builder& builder, Node* node, Value* reduceRange) {
   for (size_t first = 0; first < weights.size(); first += 2) {
     std::vector<Operand> inputs, biases;
     for (const Use& use : {weights[first], weights[first + 1]}) {
-      Value* bias = biasOrZeros(builder, hasBiases ? use.user->input(use.offset + 2) : nullptr, valueOf(use));
+      Value* bias = biasOrZeros(builder, hasBiases ? use.user->input(use.offset + 2) : nullptr, valueOf(use), statics);
       inputs.emplace_back(pack(builder, valueOf(use), bias));
       biases.emplace_back(bias);
     }
@@ -41,7 +40,7 @@ Value* packRecurrent(Builder& builder, Node* node, Value* reduceRange) {
 
 }  // namespace
 
-Lowered lowerDynamic(Builder& builder, Node* node) {
+Lowered lowerDynamic(Builder& builder, Node* node, StaticValues& statics) {
   const Op& op = *opOf(node);
   Node* choice = dequantizedFrom(valueOf(weightUses(node)[0])) ? tripleChoice(node->input(0)) : nullptr;
   const Precision precision = choice ? Precision::Dynamic : Precision::Float16;
@@ -50,18 +49,19 @@ Lowered lowerDynamic(Builder& builder, Node* node) {
 
   if (op.family == Family::Linear) {
     const std::string kernel = choice ? "quantized::linear_dynamic" : "quantized::linear_dynamic_fp16";
-    Value* packed = pack(builder, node->input(1), node->input(2));
-    return {kernel, precision, {withBatchDimension(builder, inputs[0].value, op.batchRank, [&](Value* input) {
+    Value* packed = pack(builder, node->input(1), ownCopy(builder, node->input(2), statics));
+    return {kernel, precision, {runLinear(builder, inputs[0].value, [&](Value* input) {
               return choice ? builder.call(kernel, {input, packed, choice->input(1)}) : builder.call(kernel, {input, packed});
             })}};
   }
   if (op.family == Family::Cell) {
     for (size_t weight : op.weights) {
-      inputs[weight + 2] = biasOrZeros(builder, node->input(weight + 2), node->input(weight));
+      inputs[weight + 2] = biasOrZeros(builder, node->input(weight + 2), node->input(weight), statics);
       inputs[weight] = pack(builder, node->input(weight), inputs[weight + 2].value);
     }
   } else {
-    inputs[op.weights[0]] = packRecurrent(builder, node, choice ? choice->input(1) : nullptr);
+    inputs[op.weights[0]] = packRecurrent(builder, node, choice ? choice->input(1) : nullptr, statics);
+    inputs[op.weights[0] + 1] = true;  // has_biases
     if (op.kernel == "aten::quantized_lstm") inputs.insert(inputs.end(), {choice ? at::kQInt8 : at::kHalf, true});
   }
   Node* kernel = builder.node(op.kernel, inputs, std::vector<TypePtr>(node->outputs().size(), c10::TensorType::get()));

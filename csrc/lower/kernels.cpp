@@ -49,36 +49,56 @@ TypePtr packedType(const std::string& name) {
 
 Value* withBatchDimension(Builder& builder, Value* input, int64_t rank, const std::function<Value*(Value*)>& kernel) {
   Value* unbatched = builder.call("aten::lt", {builder.call("aten::dim", {input}, c10::IntType::get()), rank}, c10::BoolType::get());
-  const auto apply = [&](const char* op, Value* value) {
-    return builder.select(unbatched, [&](Builder& arm) { return arm.call(op, {value, 0}); }, [&](Builder&) { return value; })
+  const auto ifUnbatched = [&](const char* source, Value* value) {
+    return builder.select(unbatched, [&](Builder& arm) { return arm.script(source, {value}); }, [&](Builder&) { return value; })
         ->setType(c10::TensorType::get());
   };
-  return apply("aten::squeeze", kernel(apply("aten::unsqueeze", input)));
+  // Contiguous, since a channels-last tensor gets a stride that pools misread when its batch comes back.
+  return ifUnbatched("def f(y: Tensor):\n    return y.squeeze(0).contiguous()", kernel(ifUnbatched("def f(x: Tensor):\n    return x.unsqueeze(0)", input)));
+}
+
+Value* runLinear(Builder& builder, Value* input, const std::function<Value*(Value*)>& kernel) {
+  Value* result = withBatchDimension(builder, input, 2, kernel);
+  if (!engineIs(at::QEngine::ONEDNN)) return result;
+  // It merges the leading dimensions of an empty input.
+  return builder.script("def f(y: Tensor, x: Tensor):\n    return y.view(x.size()[:-1] + [y.size(-1)])", {result, input});
+}
+
+Value* ownCopy(Builder& builder, Value* bias, StaticValues& statics) {
+  if (const auto known = statics.get(bias); known && known->isNone()) return bias;
+  Value* tensor = isTensor(bias) ? bias : builder.call("prim::unchecked_cast", {bias});
+  return builder.script("def f(bias: Tensor):\n    return bias.detach().clone()", {tensor});
 }
 
 Lowered lowerTable(Builder& builder, Node* node, StaticValues& statics) {
   Node* quantize = pairQuantize(node->input(0));
   const int bits = statics.number(quantize->inputs().back()) == static_cast<int>(at::kQUInt4x2) ? 4 : 8;
   const Precision precision = bits == 4 ? Precision::Table4 : Precision::Table8;
-  const bool isBag = opOf(node)->family == Family::Bag, rowwise = isBag && usesRowExtremes(quantize);
+  const bool isBag = opOf(node)->family == Family::Bag, rowwise = usesRowExtremes(quantize) && (isBag || bits == 4);
   Value* packed = rowwise ? insertRowwisePack(builder, quantize->input(0), bits)
                           : builder.call("quantized::embedding_bag_prepack", {quantize->output()}, packedType("quantized.EmbeddingPackedParamsBase"));
   if (isBag) {
     const BagCall call{node->input(1), node->input(2), node->input(6), node->input(7), statics.number(node->input(4)) == 1};
     return {bagKernel(bits, rowwise), precision, {insertBag(builder, bagKernel(bits, rowwise), packed, call)}};
   }
-  const std::string kernel = bits == 4 ? "quantized::embedding_4bit" : "quantized::embedding_byte";
+  const std::string kernel = rowwise ? bagKernel(bits, true) : "quantized::embedding_byte";
   const int64_t width = statics.tensor(quantize->input(0))->size(1);
   Value* flat = builder.script("def f(indices: Tensor):\n    return indices.reshape([-1]).contiguous()", {node->input(1)});
+  Value* found = nullptr;
+  if (rowwise) {  // each index is a bag of its own
+    Value* offsets = builder.script("def f(flat: Tensor):\n    return torch.arange(flat.numel(), dtype=flat.dtype)", {flat});
+    found = insertBag(builder, kernel, packed, {flat, offsets, builder.constant(IValue()), builder.constant(false), false});
+  } else {
+    found = builder.call(kernel, {packed, flat, false});
+  }
   Value* rows = builder.script("def f(rows: Tensor, indices: Tensor, width: int):\n    return rows.view(indices.size() + [width])",
-                               {builder.call(kernel, {packed, flat, false}), node->input(1), width});
+                               {found, node->input(1), width});
   return {kernel, precision, {rows}};
 }
 
 Lowered lowerWeighted(Builder& builder, Node* node, const StaticCall& call, StaticValues& statics) {
   std::vector<Operand> packing{dequantizedFrom(node->input(1)), node->input(2)};
   std::string name = "quantized::linear", type = "quantized.LinearPackedParamsBase";
-  int64_t rank = opOf(node)->batchRank;
   bool fusesRelu = true;
   const auto conv = convOf(node, statics);
   if (conv) {
@@ -91,13 +111,14 @@ Lowered lowerWeighted(Builder& builder, Node* node, const StaticCall& call, Stat
     packing.insert(packing.end(), {conv->stride, conv->padding});
     if (conv->transposed) packing.emplace_back(conv->outputPadding);
     packing.insert(packing.end(), {conv->dilation, conv->groups});
-    rank = conv->batched ? 0 : conv->dims + 2;
     fusesRelu = !conv->transposed;
   }
+  packing[1] = ownCopy(builder, packing[1].value, statics);
   Value* packed = builder.call(name + "_prepack", packing, packedType(type));
+  packed->node()->s_(attr::name, call.packing);
   const std::string kernel = name + (call.relu && fusesRelu ? "_relu" : "");
   const auto run = [&](Value* input) { return builder.call(kernel, {input, packed, call.scale, call.zeroPoint}); };
-  Value* result = rank > 0 ? withBatchDimension(builder, call.inputs[0], rank, run) : run(call.inputs[0]);
+  Value* result = !conv ? runLinear(builder, call.inputs[0], run) : conv->batched ? run(call.inputs[0]) : withBatchDimension(builder, call.inputs[0], conv->dims + 2, run);
   if (conv && reachesDirectKernel(*conv)) result = builder.call("aten::narrow", {result, -3, 0, conv->outputChannels});
   return {kernel, Precision::Static, {call.relu && !fusesRelu ? builder.call("aten::relu", {result}) : result}};
 }

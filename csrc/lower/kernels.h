@@ -18,10 +18,11 @@ struct StaticCall {
   Value* scale;
   Value* zeroPoint;
   bool relu;
+  std::string packing = {};  // calls share their packed weight only if this is equal too
 };
 
 // `node` has rounded weights, and its input is float or the end of a dynamic triple.
-Lowered lowerDynamic(Builder& builder, Node* node);
+Lowered lowerDynamic(Builder& builder, Node* node, StaticValues& statics);
 Lowered lowerTable(Builder& builder, Node* node, StaticValues& statics);
 
 Lowered lowerWeighted(Builder& builder, Node* node, const StaticCall& call, StaticValues& statics);
@@ -29,6 +30,11 @@ Lowered lowerObserved(Builder& builder, Node* node, const StaticCall& call, Stat
 
 // Runs `kernel` on `input`, with a leading dimension added and removed if it has fewer than `rank`.
 Value* withBatchDimension(Builder& builder, Value* input, int64_t rank, const std::function<Value*(Value*)>& kernel);
+
+Value* runLinear(Builder& builder, Value* input, const std::function<Value*(Value*)>& kernel);
+
+// Packed weights keep the bias tensor that they are given, which must not be the float module's.
+Value* ownCopy(Builder& builder, Value* bias, StaticValues& statics);
 
 TypePtr packedType(const std::string& name);
 

@@ -16,10 +16,26 @@ def f(q: Tensor, amounts: List[int]) -> Tensor:
     return torch._make_per_tensor_quantized_tensor(padded, q.q_scale(), q.q_zero_point())
 )";
 
+// qnnpack keeps a packed weight's requantization until the input scale changes. So two calls with one
+// input scale and two output scales need a packing each.
+class Packings {
+ public:
+  std::string nameFor(Node* node, const StaticCall& call, StaticValues& statics) {
+    const auto weight = statics.identity(dequantizedFrom(node->input(1)));
+    const size_t output = statics.identity(call.scale).value_or(0);
+    const auto input = knownGrid(call.inputs[0], statics);
+    const bool fits = weight && input && outputs_.try_emplace({*weight, static_cast<float>(input->scale)}, output).first->second == output;
+    return fits ? "static" : std::to_string(output);
+  }
+
+ private:
+  std::map<std::pair<size_t, float>, size_t> outputs_;
+};
+
 class Lowerer {
  public:
-  Lowerer(Graph& graph, const std::unordered_map<Node*, Layer*>& layers, StaticValues& statics)
-      : graph_(graph), layers_(layers), statics_(statics), aliasing_(graph) {}
+  Lowerer(Graph& graph, const std::unordered_map<Node*, Layer*>& layers, Packings& packings, StaticValues& statics)
+      : graph_(graph), layers_(layers), packings_(packings), statics_(statics), aliasing_(graph) {}
 
   // Nothing is destroyed during the walk, so that what was matched earlier can still be asked for its grid.
   void run() {
@@ -57,7 +73,7 @@ class Lowerer {
   Node* quantizeOf(Value* value) {
     Node* user = soleUser(value);
     const bool matches = user && is(user, "aten::quantize_per_tensor") && user->owningBlock() == value->node()->owningBlock() &&
-                         hasDtype(user, at::kQUInt8) && !isTensor(user->input(1));
+                         (hasDtype(user, at::kQUInt8) || isPropagated(value->node())) && !isTensor(user->input(1));
     return matches ? user : nullptr;
   }
 
@@ -80,7 +96,7 @@ class Lowerer {
     } else if (op.rule == Rule::Weighted && op.inputs.empty()) {
       lowered = replaceOutputs(node, lowerTable(builder, node, statics_));
     } else if (op.rule == Rule::Weighted && (tripleChoice(node->input(0)) || !pairQuantize(valueOf(weightUses(node)[0])))) {
-      lowered = replaceOutputs(node, lowerDynamic(builder, node));
+      lowered = replaceOutputs(node, lowerDynamic(builder, node, statics_));
     } else {
       lowered = lowerStatic(builder, node);
     }
@@ -106,20 +122,25 @@ class Lowerer {
       call.inputs[input] = int8Operand(builder, node->input(input));
       if (!call.inputs[input]) return std::nullopt;
     }
+    if (hasRule(node, Rule::Weighted)) call.packing = packings_.nameFor(node, call, statics_);
     const Lowered lowered = hasRule(node, Rule::Weighted) ? lowerWeighted(builder, node, call, statics_) : lowerObserved(builder, node, call, statics_);
-    replace(quantize->output(), clampIfNeeded(builder, lowered.outputs[0], bounds, knownGrid(quantize->output(), statics_)));
+    replace(quantize->output(), clampIfNeeded(builder, lowered.outputs[0], bounds, call.scale, knownGrid(quantize->output(), statics_)));
     if (activation) absorbed_.push_back(activation);
     absorbed_.push_back(node);
     return lowered;
   }
 
   // The kernel saturates at the ends of its grid, which often lie within the bounds already.
-  static Value* clampIfNeeded(Builder& builder, Value* quantized, const Bounds& bounds, const std::optional<Grid>& grid) {
+  static Value* clampIfNeeded(Builder& builder, Value* quantized, const Bounds& bounds, Value* scale, const std::optional<Grid>& grid) {
     const auto level = [&](double bound) { return std::round(bound / grid->scale) + static_cast<double>(grid->zeroPoint); };
     const bool low = std::isfinite(bounds.low) && bounds.low != 0 && (!grid || level(bounds.low) > 0);
     const bool high = std::isfinite(bounds.high) && (!grid || level(bounds.high) < 255);
     if (!low && !high) return quantized;
-    return builder.call("aten::clamp", {quantized, low ? IValue(bounds.low) : IValue(), high ? IValue(bounds.high) : IValue()});
+    // qnnpack wants both bounds, so a missing one lies just outside any grid of this scale.
+    const auto bound = [&](double value) {
+      return std::isfinite(value) ? builder.constant(value) : builder.call("aten::mul", {scale, std::copysign(256.0, value)}, c10::FloatType::get());
+    };
+    return builder.call("aten::clamp", {quantized, bound(bounds.low), bound(bounds.high)});
   }
 
   // The kernel derives the grid that propagation gave the output.
@@ -155,6 +176,7 @@ class Lowerer {
 
   Graph& graph_;
   const std::unordered_map<Node*, Layer*>& layers_;
+  Packings& packings_;
   StaticValues& statics_;
   Aliasing aliasing_;
   std::vector<std::pair<Value*, Value*>> replacements_;
@@ -168,7 +190,8 @@ void lower(Program& program, Layers& layers, StaticValues& statics) {
   // New nodes can take the addresses of a lowered method's layers, so each method has its own index.
   std::unordered_map<Graph*, std::unordered_map<Node*, Layer*>> byGraph;
   for (const auto& [node, layer] : index) byGraph[node->owningGraph()].emplace(node, layer);
-  for (Method& method : program.methods) Lowerer(*method.graph, byGraph[method.graph.get()], statics).run();
+  Packings packings;
+  for (Method& method : program.methods) Lowerer(*method.graph, byGraph[method.graph.get()], packings, statics).run();
   for (Layer& layer : layers) layer.node = nullptr;
 }
 

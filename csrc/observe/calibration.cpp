@@ -109,7 +109,7 @@ Sightings Calibration::sightings(int64_t probe) const {
   return sightingsOf(holder_.attr(probeName(probe)).toModule());
 }
 
-std::optional<at::Tensor> Calibration::channelMeans(int64_t probe, int64_t rank) const {
+std::optional<ChannelMeans> Calibration::channelMeans(int64_t probe, int64_t rank) const {
   return channelMeansOf(holder_.attr(probeName(probe)).toModule(), rank);
 }
 

@@ -19,7 +19,7 @@ class Calibration {
   Calibration(Module holder, const Layers& layers);
 
   Sightings sightings(int64_t probe) const;
-  std::optional<at::Tensor> channelMeans(int64_t probe, int64_t rank) const;
+  std::optional<ChannelMeans> channelMeans(int64_t probe, int64_t rank) const;
   Grid grid(int64_t probe);
 
  private:

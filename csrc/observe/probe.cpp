@@ -14,10 +14,11 @@ struct Record {
   Sightings sightings;
   int64_t rank;  // of the tensors that were summed by channel; negative if they differed
   double countPerChannel;
+  std::array<double, 3> extentSums;  // weighted by that count
 };
 
 void addChannelSums(const at::Tensor& values, Record& into, const at::Tensor& sums) {
-  if (values.dim() < 3 || (into.rank != 0 && (into.rank != values.dim() || sums.numel() != values.size(1)))) {
+  if (values.dim() < 3 || values.dim() > 5 || (into.rank != 0 && (into.rank != values.dim() || sums.numel() != values.size(1)))) {
     into.rank = -1;
     return;
   }
@@ -26,7 +27,9 @@ void addChannelSums(const at::Tensor& values, Record& into, const at::Tensor& su
   std::vector<int64_t> others(values.dim() - 1);
   std::iota(others.begin() + 1, others.end(), 2);
   sums.add_(values.sum(others));
-  into.countPerChannel += static_cast<double>(values.numel() / values.size(1));
+  const auto count = static_cast<double>(values.numel() / values.size(1));
+  into.countPerChannel += count;
+  for (int64_t d = 2; d < values.dim(); ++d) into.extentSums[d - 2] += count * static_cast<double>(values.size(d));
 }
 
 void record(const at::Tensor& values, Record& into, const at::Tensor& sums) {
@@ -133,9 +136,12 @@ Sightings sightingsOf(const Module& probe) {
   return {probe.attr("saw_floats").toBool(), probe.attr("saw_other_dtype").toBool(), probe.attr("saw_non_finite").toBool()};
 }
 
-std::optional<at::Tensor> channelMeansOf(const Module& probe, int64_t rank) {
+std::optional<ChannelMeans> channelMeansOf(const Module& probe, int64_t rank) {
   if (!probe.hasattr("record") || recordOf(probe).rank != rank) return std::nullopt;
-  return (probe.attr("channel_sums").toTensor() / recordOf(probe).countPerChannel).to(at::kFloat);
+  const Record& record = recordOf(probe);
+  ChannelMeans means{(probe.attr("channel_sums").toTensor() / record.countPerChannel).to(at::kFloat), {}};
+  for (int64_t d = 2; d < rank; ++d) means.extent.push_back(std::llround(record.extentSums[d - 2] / record.countPerChannel));
+  return means;
 }
 
 Grid gridOf(const Module& probe, const std::string& path) {

@@ -14,6 +14,11 @@ struct Sightings {
   bool nonFinite = false;
 };
 
+struct ChannelMeans {
+  at::Tensor values;
+  std::vector<int64_t> extent;  // the mean size of each dimension after the channels
+};
+
 // Makes probes that share their types, in the compilation unit of `owner`.
 class ProbeFactory {
  public:
@@ -32,7 +37,7 @@ class ProbeFactory {
 Sightings sightingsOf(const Module& probe);
 
 // The mean over all dimensions but the second, if the probe has a histogram and saw only this rank.
-std::optional<at::Tensor> channelMeansOf(const Module& probe, int64_t rank);
+std::optional<ChannelMeans> channelMeansOf(const Module& probe, int64_t rank);
 
 Grid gridOf(const Module& probe, const std::string& path);
 

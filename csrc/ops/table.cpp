@@ -22,7 +22,7 @@ std::vector<Op> buildTable() {
   // clang-format off
   rows({"aten::linear"},
        {.rule = Weighted, .family = Family::Linear, .guard = guardLinear, .kernel = "quantized::linear",
-        .weights = {1}, .fusesRelu = true, .batchRank = 2});
+        .weights = {1}, .fusesRelu = true});
   rows({"aten::conv1d", "aten::conv2d", "aten::conv3d", "aten::conv1d.padding", "aten::conv2d.padding",
         "aten::conv3d.padding", "aten::conv_transpose1d", "aten::conv_transpose2d.input",
         "aten::conv_transpose3d.input", "aten::convolution", "aten::_convolution", "aten::_convolution.deprecated",
@@ -106,7 +106,7 @@ std::vector<Op> buildTable() {
   rows({"aten::upsample_nearest2d", "aten::upsample_nearest2d.vec", "aten::upsample_nearest3d",
         "aten::upsample_nearest3d.vec", "aten::upsample_bilinear2d", "aten::upsample_bilinear2d.vec"},
        {.rule = Inherit, .keepsPrecision = true});
-  rows({"aten::upsample_nearest1d.vec", "aten::upsample_linear1d.vec"}, {.rule = Inherit, .guard = guardLine});
+  rows({"aten::upsample_nearest1d", "aten::upsample_nearest1d.vec", "aten::upsample_linear1d", "aten::upsample_linear1d.vec"}, {.rule = Inherit, .guard = guardLine});
   rows({"aten::clamp"}, {.rule = Inherit, .int8InPlace = false});
   rows({"aten::relu6"}, {.rule = Inherit, .int8InPlace = false, .torchPropagates = false});
   rows({"aten::hardtanh"}, {.rule = Inherit});

@@ -18,6 +18,8 @@
 namespace jitquant {
 namespace {
 
+constexpr const char* kNotCalibrated = "the module was not calibrated: run the prepared module on some typical, non-empty inputs before converting it";
+
 // Returns the attributes among the names, which the methods must then read at each call.
 std::vector<std::string> preserve(Program& program, const std::vector<std::string>& names, Warnings& warnings) {
   std::vector<std::string> attributes;
@@ -52,7 +54,7 @@ void checkSightings(const Layers& layers, const Calibration& calibration, bool r
       if (seen.nonFinite && !poisoned && hasRule(layer.node, Rule::Weighted)) poisoned = &layer;
     }
   }
-  if (probed && !ran && required) fail("the module was not calibrated: run the prepared module on some typical, non-empty inputs before converting it");
+  if (probed && !ran && required) fail(kNotCalibrated);
   if (ran && !finite) fail("calibration saw no finite values, only NaN or Inf");
   if (poisoned) warnings.push_back("calibration ignored values that are not finite (NaN or Inf), first at '" + poisoned->report.name + "'");
 }
@@ -95,13 +97,23 @@ struct Conversion {
   std::optional<Calibration> calibration;
 };
 
+void requireSomeData(const Module& prepared) {
+  bool gathers = false, seen = false;
+  forEachModule(prepared, [&](const std::string&, const Module& module) {
+    if (!isObserverType(*module.type()) || module.hasattr("custom_op")) return;
+    gathers = true;
+    seen |= hasSeenData(module);
+  });
+  if (gathers && !seen) fail(kNotCalibrated);
+}
+
 Module convertFromTorch(const Module& prepared, QuantType type, const ConvertOptions& options, Warnings& warnings) {
+  if (type == QuantType::Static) requireSomeData(prepared);
   Module copy = cloneModule(prepared);
   copy.eval();
   insertQuantDequant(copy, "forward", type, Target::OwnLowering, options.debug, warnings);
   Program program(copy);
   const auto attributes = preserve(program, options.preserved, warnings);
-  // Forward is inlined by now, so only the prepared module shows which methods are its helpers.
   std::vector<std::string> helpers;
   for (const Method& method : program.methods) {
     if (method.kind == Method::Kind::Plain && isPrivateName(method.name)) helpers.push_back(method.name);

@@ -31,6 +31,13 @@ void takeIn(Program& program, bool tuned, Warnings& warnings) {
   flatten(program, warnings);
   requireFloatOps(program);
   canonicalize(program, tuned);
+  for (const Method& method : program.methods) {
+    for (Node* node : allNodes(*method.graph)) {
+      if (!is(node, "aten::_nested_tensor_from_mask")) continue;
+      warnings.push_back(describePath(pathOf(node)) + " was traced with nested tensors, which the int8 kernels do not take, so its "
+                         "layers stay in float; script it, or trace it with enable_nested_tensor=False");
+    }
+  }
 }
 
 void warnOfSaturation(const Layers& layers, const Settings& settings, Warnings& warnings) {

@@ -114,7 +114,7 @@ void insertQuantDequant(Module& module, const std::string& method, QuantType typ
   std::map<const ObservedMethod*, std::vector<Replacement>> replacements;
   // Innermost first, so that an error names the layer and not the module around it.
   for (const ObservedClass& owner : classes | std::views::reverse) {
-    for (const ObservedMethod& observed : owner.methods) replacements[&observed] = chooseReplacements(owner, observed, type, warnings);
+    for (const ObservedMethod& observed : owner.methods) replacements[&observed] = chooseReplacements(owner, observed, type, target, warnings);
   }
 
   for (ObservedClass& owner : classes) {

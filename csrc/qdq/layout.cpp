@@ -41,18 +41,28 @@ void makeContiguousForFloatUsers(Node* dequantize, const Aliasing& aliasing) {
 
 }  // namespace
 
+bool codeSeesLayout(Graph& graph, const Aliasing& aliasing) {
+  return std::ranges::any_of(allNodes(graph), [&](Node* node) { return seesLayout(node, aliasing); });
+}
+
+void protectViews(Graph& graph, const Aliasing& aliasing) {
+  for (Node* node : allNodes(graph)) {
+    if (!isAnyOf(node, {"aten::view", "aten::view_as"}) || aliasing.isPinned(node->output())) continue;
+    Node* source = node->input(0)->node();
+    if (source == graph.param_node() || isAnyOf(source, {"aten::contiguous", "aten::linear", "prim::GetAttr", "prim::Constant"})) continue;
+    node->replaceInput(0, insertContiguous(Builder::before(node), node->input(0)));
+  }
+}
+
 void keepViewsWorking(Graph& graph, const Aliasing& aliasing) {
   const auto nodes = allNodes(graph);
   if (std::ranges::none_of(nodes, changesLayout)) return;
-  const bool visible = std::ranges::any_of(nodes, [&](Node* node) { return seesLayout(node, aliasing); });
-  for (Node* node : nodes) {
-    if (visible && is(node, "aten::dequantize")) makeContiguousForFloatUsers(node, aliasing);
-    if (!isAnyOf(node, {"aten::view", "aten::view_as"}) || aliasing.isPinned(node->output())) continue;
-    if (!isAnyOf(node->input(0)->node(), {"aten::contiguous", "aten::linear", "prim::Param", "prim::GetAttr", "prim::Constant"}) ||
-        node->input(0)->node()->owningBlock()->owningNode()) {
-      node->replaceInput(0, insertContiguous(Builder::before(node), node->input(0)));
+  if (codeSeesLayout(graph, aliasing)) {
+    for (Node* node : nodes) {
+      if (is(node, "aten::dequantize")) makeContiguousForFloatUsers(node, aliasing);
     }
   }
+  protectViews(graph, aliasing);
 }
 
 void makeResultsContiguous(Graph& graph) {

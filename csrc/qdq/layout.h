@@ -5,9 +5,13 @@
 
 namespace jitquant {
 
+// Whether code can tell a view from a copy, or reads strides.
+bool codeSeesLayout(Graph& graph, const Aliasing& aliasing);
+
 //   view(y)      becomes      view(contiguous(y))
-//
-// If code can tell a view from a copy, or reads strides, each dequantized tensor is made contiguous.
+void protectViews(Graph& graph, const Aliasing& aliasing);
+
+// If a kernel changes the layout: protects views, and if code sees it, makes each dequantized tensor contiguous.
 void keepViewsWorking(Graph& graph, const Aliasing& aliasing);
 
 // So that the caller can take views of them too.

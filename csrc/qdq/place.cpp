@@ -22,6 +22,7 @@ class Placer {
   void run() {
     visit(graph_.block());
     dropNeedlessDequantize(graph_, aliasing_);
+    for (Node* node : allNodes(graph_)) readShapeOnly(node);
     keepViewsWorking(graph_, aliasing_);
     removeDeadCode(graph_);
     makeResultsContiguous(graph_);
@@ -39,6 +40,12 @@ class Placer {
         propagator_.propagate(node);
       }
     }
+  }
+
+  // A like-op must see a float tensor, but needs none of its values.
+  void readShapeOnly(Node* node) {
+    Value* quantized = hasRule(node, Rule::Like) ? propagator_.int8Of(node->input(0)) : nullptr;
+    if (quantized) node->replaceInput(0, Builder::before(node).script("def f(q: Tensor):\n    return torch.empty(q.size(), dtype=6)", {quantized}));
   }
 
   bool gainsFromInt8(Node* node) {

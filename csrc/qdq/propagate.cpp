@@ -41,6 +41,24 @@ bool mustStayInPlace(Node* node, const Aliasing& aliasing) {
   return oneOfSeveral || std::ranges::any_of(node->inputs().slice(1), [&](Value* input) { return input->node()->kind() == prim::ListConstruct && aliasing.isPinned(input); });
 }
 
+bool mayHaveOddStrides(Value* quantized) {
+  Node* node = quantized->node();
+  if (node->kind() == prim::If) {
+    return std::ranges::any_of(node->blocks(), [&](Block* arm) { return mayHaveOddStrides(arm->outputs()[quantized->offset()]); });
+  }
+  if (!hasRule(node, Rule::Exact) || node->inputs().empty() || opOf(node)->batchRank > 0 || is(node, "aten::contiguous")) return false;
+  return isAnyOf(node, {"aten::unsqueeze", "aten::unsqueeze_", "aten::permute", "aten::transpose", "aten::reshape", "aten::view", "aten::unflatten"}) ||
+         std::ranges::any_of(node->inputs(), mayHaveOddStrides);
+}
+
+// A channels-last tensor can have any stride in a dimension of size one. The kernels for pooling and
+// upsampling then disagree with themselves about its layout, and scramble it.
+Value* withPlainStrides(Node* node, Value* quantized) {
+  const bool spatial = opOf(node)->batchRank > 0 || opOf(node)->schema.starts_with("aten::upsample");
+  if (!spatial || !mayHaveOddStrides(quantized)) return quantized;
+  return Builder::before(node).call("aten::contiguous", {quantized, c10::MemoryFormat::Contiguous});
+}
+
 }  // namespace
 
 Value* Propagator::int8Of(Value* value) const {
@@ -114,7 +132,7 @@ Node* Propagator::throughExact(Node* node) {
     node = makeFunctional(node);
     if (op->batchRank > 0 || op->guard == guardPad) node->i_(int8Mark(), 1);
   }
-  for (size_t i : inputs) node->replaceInput(i, int8Of(node->input(i)));
+  for (size_t i : inputs) node->replaceInput(i, withPlainStrides(node, int8Of(node->input(i))));
   // The second output of max, min and sort holds indices.
   for (Value* output : node->kind() == prim::ListUnpack ? node->outputs() : node->outputs().slice(0, 1)) {
     dequantizeUses(output->setType(c10::unshapedType(output->type())), std::vector(output->uses()));
@@ -126,6 +144,7 @@ Node* Propagator::throughFloat(Node* node) {
   const Op* op = opOf(node);
   Value* quantized = int8Of(node->input(0));
   if (!quantized || (op->rule == Rule::Scalar ? guardScalar(node).has_value() : !staysInRange(node, quantized))) return nullptr;
+  if (Value* plain = withPlainStrides(node, quantized); plain != quantized) dequantizeEachUse(quantized = plain, {{node, 0}});
   if (!op->int8InPlace || target_ == Target::OwnLowering) node = makeFunctional(node);
   if (target_ == Target::TorchFinalize && op->rule == Rule::Scalar) node = avoidFaultyScalarKernels(node, quantized);
   if (target_ == Target::TorchFinalize && mustStayInPlace(node, aliasing_)) {
@@ -163,6 +182,9 @@ bool Propagator::staysInRange(Node* node, Value* quantized) {
   const std::string_view schema = opOf(node)->schema;
   if (schema != "aten::clamp" && schema != "aten::hardtanh") return true;
   const auto bounds = boundsOf(node, statics_);
+  // qnnpack wants both bounds.
+  const bool open = bounds && (std::isinf(bounds->low) || std::isinf(bounds->high));
+  if (open && (target_ == Target::OwnLowering || engineIs(at::QEngine::QNNPACK))) return false;
   if (!bounds || (bounds->low <= 0 && bounds->high >= 0)) return bounds.has_value();
   // This bound keeps values away from zero. It must lie on the grid, and not round to zero.
   const auto grid = knownGrid(quantized, statics_);

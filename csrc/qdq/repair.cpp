@@ -119,6 +119,7 @@ void dropUnusableWeightPairs(Graph& graph, StaticValues& statics, QuantType type
 void liftLineUpsampling(Graph& graph) {
   for (Node* node : allNodes(graph)) {
     if (const Op* op = opOf(node); !op || op->guard != guardLine) continue;
+    if (!opOf(node)->schema.ends_with(".vec") && !node->inputs().back()->mustBeNone()) continue;
     Builder builder = Builder::before(node);
     std::vector<Operand> inputs(node->inputs().begin(), node->inputs().end());
     inputs.front() = builder.call("aten::unsqueeze", {node->input(0), 2});

@@ -31,8 +31,8 @@ bool isEightBits(at::ScalarType dtype) {
 
 class Chooser {
  public:
-  Chooser(const ObservedClass& owner, const ObservedMethod& method, QuantType type, Warnings& warnings)
-      : owner_(owner), method_(method), type_(type), warnings_(warnings), weights_(owner.instances.size()) {}
+  Chooser(const ObservedClass& owner, const ObservedMethod& method, QuantType type, Target target, Warnings& warnings)
+      : owner_(owner), method_(method), type_(type), target_(target), warnings_(warnings), weights_(owner.instances.size()) {}
 
   Replacement choose(size_t index) {
     const Site& site = method_.sites[index];
@@ -47,7 +47,7 @@ class Chooser {
       if (isEightBits(spec.dtype)) result.kind = Kind::Triple;
     } else if (spec.dtype == at::kHalf) {
       if (site.role == Role::Weight && isFloatInAll(index)) result.kind = Kind::Float16;
-    } else if (!spec.placeholder && c10::isQIntType(spec.dtype) && (type_ == QuantType::Static || isFloatInAll(index))) {
+    } else if (!spec.placeholder && c10::isQIntType(spec.dtype) && (type_ == QuantType::Static ? isCalibrated(site) : isFloatInAll(index))) {
       result.kind = Kind::Pair;
       for (size_t i = 0; i < owner_.instances.size(); ++i) result.qparams.push_back(qparams(index, i, lender));
     }
@@ -66,6 +66,14 @@ class Chooser {
       if (!tensor || tensor->scalar_type() != at::kFloat || tensor->numel() == 0 || !tensor->isfinite().all().item<bool>()) return false;
     }
     return true;
+  }
+
+  // Torch's finalize gets a pair regardless, as people convert uncalibrated modules to look at the graph.
+  bool isCalibrated(const Site& site) const {
+    return target_ == Target::TorchFinalize || std::ranges::all_of(owner_.instances, [&](const Instance& instance) {
+      const auto observer = observerOf(instance, site);
+      return !observer || hasSeenData(*observer);
+    });
   }
 
   void chooseTable(size_t site, Replacement& result) {
@@ -92,14 +100,15 @@ class Chooser {
   const ObservedClass& owner_;
   const ObservedMethod& method_;
   QuantType type_;
+  Target target_;
   Warnings& warnings_;
   std::vector<std::optional<Weights>> weights_;
 };
 
 }  // namespace
 
-std::vector<Replacement> chooseReplacements(const ObservedClass& owner, const ObservedMethod& method, QuantType type, Warnings& warnings) {
-  Chooser chooser(owner, method, type, warnings);
+std::vector<Replacement> chooseReplacements(const ObservedClass& owner, const ObservedMethod& method, QuantType type, Target target, Warnings& warnings) {
+  Chooser chooser(owner, method, type, target, warnings);
   std::vector<Replacement> replacements;
   for (size_t i = 0; i < method.sites.size(); ++i) replacements.push_back(chooser.choose(i));
   return replacements;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "observe/observer.h"
+#include "qdq/propagate.h"
 #include "qdq/sites.h"
 
 namespace jitquant {
@@ -15,6 +16,6 @@ struct Replacement {
 };
 
 // One for each of the method's sites.
-std::vector<Replacement> chooseReplacements(const ObservedClass& owner, const ObservedMethod& method, QuantType type, Warnings& warnings);
+std::vector<Replacement> chooseReplacements(const ObservedClass& owner, const ObservedMethod& method, QuantType type, Target target, Warnings& warnings);
 
 }  // namespace jitquant

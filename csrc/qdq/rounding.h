@@ -2,6 +2,8 @@
 #pragma once
 
 #include "observe/observer.h"
+#include "observe/probe.h"
+#include "ops/conv.h"
 
 namespace jitquant {
 
@@ -11,6 +13,6 @@ namespace jitquant {
 QParams pairSafeRows(const at::Tensor& weight);
 
 // The mean error that rounding adds to each output channel of a convolution, given the mean of each input channel.
-at::Tensor meanRoundingError(const at::Tensor& weight, const at::Tensor& scale, const at::Tensor& inputMeans, int64_t groups);
+at::Tensor meanRoundingError(const at::Tensor& weight, const at::Tensor& scale, const ChannelMeans& input, const Conv& conv);
 
 }  // namespace jitquant

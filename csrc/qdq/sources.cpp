@@ -35,11 +35,11 @@ QParamValues CalibratedSource::weight(Builder& builder, Value* weight, const Lay
 
 std::optional<at::Tensor> CalibratedSource::correctedBias(const Layer& layer, Value* weight, Value* scale) {
   const auto conv = convOf(layer.node, statics_);
-  const auto means = conv && !conv->transposed ? calibration_.channelMeans(layer.probes[0], conv->dims + 2) : std::nullopt;
-  if (!means || means->numel() != conv->inputChannels) return std::nullopt;
+  const auto means = conv && !conv->transposed && conv->paddingMode.empty() ? calibration_.channelMeans(layer.probes[0], conv->dims + 2) : std::nullopt;
+  if (!means || means->values.numel() != conv->inputChannels) return std::nullopt;
   at::Tensor& bias = biases_[{*statics_.identity(weight), *statics_.identity(layer.node->input(2)), layer.probes[0]}];
   if (!bias.defined()) {
-    bias = -meanRoundingError(*statics_.tensor(weight), *statics_.tensor(scale), *means, conv->groups);
+    bias = -meanRoundingError(*statics_.tensor(weight), *statics_.tensor(scale), *means, *conv);
     if (const auto original = statics_.tensor(layer.node->input(2))) bias += original->detach();
   }
   return bias;

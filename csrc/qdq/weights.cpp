@@ -30,7 +30,8 @@ Value* convert(Builder& builder, Value* value, at::ScalarType dtype) {
 
 Value* roundTable(Builder& builder, Value* table, const Layer& layer, const Scheme& scheme, QParamSource& source) {
   const bool narrow = layer.has(Precision::Table4);
-  const bool observed = scheme.weight.floatZeroPoints && scheme.weight.tableBits == (narrow ? 4 : 8);
+  // A 4-bit table survives a save only in the rowwise format, which finds its own qparams.
+  const bool observed = !narrow && scheme.weight.floatZeroPoints && scheme.weight.tableBits == 8;
   QParamValues qparams;
   if (observed) {
     qparams = source.weight(builder, table, layer);

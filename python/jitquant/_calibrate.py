@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import warnings
 from collections.abc import Iterable
 
 import torch
@@ -21,18 +22,27 @@ _LOGGED_EVERY = 16
 def calibrate(prepared: ScriptModule, samples: Iterable[Sample], has_probes: bool) -> list[Sample]:
     """Returns copies of the first samples. Without probes, only those are read."""
     kept: list[Sample] = []
+    poisoned: list[int] = []
     room = _MOST_KEPT_BYTES
     with torch.no_grad(), torch.jit.optimized_execution(False):
         for number, sample in enumerate(samples, 1):
             if number % _LOGGED_EVERY == 1:
                 _LOG.info("Calibrating on input %d", number)
-            _run(prepared, sample, number)
-            if room > 0 and len(kept) < _MOST_KEPT:
+            output = _run(prepared, sample, number)
+            wanted = room > 0 and len(kept) < _MOST_KEPT
+            if wanted and _is_poisoned(sample, output):
+                poisoned.append(number)
+            elif wanted:
                 # An iterator may fill one buffer again and again.
                 kept.append(Sample(*map_tensors(lambda tensor: tensor.detach().clone(), (sample.args, sample.kwargs))))
                 room -= sum(tensor.numel() * tensor.element_size() for tensor in _tensors(sample))
             if not has_probes and (room <= 0 or len(kept) == _MOST_KEPT):
                 break
+    if poisoned and not kept:
+        raise QuantizationError("every input holds values that are not finite (NaN or Inf)")
+    if poisoned:
+        text = f"input {poisoned[0]} holds values that are not finite (NaN or Inf); such inputs are not measured"
+        warnings.warn(text, stacklevel=1)
     if not kept:
         raise QuantizationError("inputs is empty, so there is nothing to calibrate on; pass None to do without")
     return kept
@@ -42,9 +52,18 @@ def _tensors(sample: Sample) -> list[Tensor]:
     return [leaf for _, leaf in leaves((sample.args, sample.kwargs)) if isinstance(leaf, Tensor)]
 
 
-def _run(prepared: ScriptModule, sample: Sample, number: int) -> None:
+def _is_poisoned(sample: Sample, output: object) -> bool:
+    """Minus infinity is how masks are written, so it counts only if it makes the output NaN."""
+    floats = [tensor for tensor in _tensors(sample) if tensor.is_floating_point() and not tensor.is_sparse]
+    if all(tensor.isfinite().all() for tensor in floats):
+        return False
+    results = [leaf for _, leaf in leaves(output) if isinstance(leaf, Tensor)]
+    return any(tensor.isposinf().any() for tensor in floats) or any(t.isnan().any() for t in floats + results)
+
+
+def _run(prepared: ScriptModule, sample: Sample, number: int) -> object:
     try:
-        call(prepared, sample)
+        return call(prepared, sample)
     except (RuntimeError, torch.jit.Error, TypeError, IndexError, ValueError) as error:
         given = ", ".join(f"{str(t.dtype).removeprefix('torch.')} {list(t.shape)}" for t in _tensors(sample))
         lines = str(error).strip().splitlines() or [type(error).__name__]

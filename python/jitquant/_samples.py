@@ -35,7 +35,7 @@ class Signature:
     def sample(self, item: Any) -> Sample:
         if isinstance(item, Sample):
             return item
-        if isinstance(item, Mapping) and (self._first_kind() != "DictType" or self._names[0] in item):
+        if isinstance(item, Mapping) and (self._first_kind() != "DictType" or isinstance(item.get(self._names[0]), Mapping)):
             extra = sorted(map(str, item.keys() - set(self._names)))
             if extra and all(name in item for name in self._required):
                 self._tell(f"{self} does not take {', '.join(extra)}, which the inputs have; they were left out")

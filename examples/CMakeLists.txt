@@ -1,0 +1,8 @@
+# What a device runs: it links libtorch alone.
+add_executable(quantize_on_device quantize_on_device.cpp)
+target_link_libraries(quantize_on_device PRIVATE jitquant::libtorch)
+jitquant_compile_options(quantize_on_device)
+
+add_executable(quantize_file quantize_file.cpp)
+target_link_libraries(quantize_file PRIVATE jitquant::core)
+jitquant_compile_options(quantize_file)
