@@ -35,6 +35,7 @@ void canonicalize(Program& program, bool tuned) {
   for (Method& method : program.methods) {
     decomposed |= decomposeAttention(*method.graph);
     foldListAppends(*method.graph);
+    liftLineUpsampling(*method.graph);
   }
   if (decomposed) simplify(program);
 

@@ -27,6 +27,9 @@ void resolveStringPadding(Graph& graph, StaticValues& statics);
 // Zero padding moves into the convolution after it, so far as that gives a faster kernel.
 void absorbPadding(Graph& graph, StaticValues& statics);
 
+// 1-D upsampling has no int8 kernel, so it becomes 2-D upsampling of one row.
+void liftLineUpsampling(Graph& graph);
+
 // conv then batch norm becomes one conv. A batch norm that stays gets the weight and bias its kernel needs.
 void foldBatchNorm(Graph& graph, StaticValues& statics);
 

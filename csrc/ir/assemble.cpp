@@ -1,5 +1,8 @@
 #include "ir/assemble.h"
 
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/impl/COW.h>
+
 #include "ir/copy.h"
 #include "ir/state.h"
 
@@ -13,6 +16,16 @@ bool isScriptClass(const TypePtr& type) {
     return !classType->name()->qualifiedName().starts_with("__torch__.torch.classes.");
   }
   return type->kind() == c10::TypeKind::FunctionType || std::ranges::any_of(type->containedTypes(), isScriptClass);
+}
+
+// A large table that stays in float would otherwise be in memory twice, until its source is dropped.
+at::Tensor copyOnWriteIfLarge(const at::Tensor& tensor) {
+  constexpr size_t kLarge = 16 << 20;
+  c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
+  const bool plain = c10::impl::cow::is_cow_data_ptr(storage.data_ptr()) || storage.data_ptr().get_context() == storage.data();
+  if (tensor.nbytes() < kLarge || tensor.nbytes() != storage.nbytes() || !plain) return tensor.clone();
+  if (!storage.allocator()) storage.set_allocator(c10::GetCPUAllocator());  // a loaded tensor has none to copy with
+  return at::_lazy_clone(tensor);
 }
 
 Module emptyModule(const c10::QualifiedName& name, const std::shared_ptr<Unit>& unit) {
@@ -132,7 +145,7 @@ class Assembler {
     auto& [original, copy] = constants_[tensor.unsafeGetTensorImpl()];
     if (!copy.defined()) {
       original = tensor;
-      copy = tensor.clone();
+      copy = copyOnWriteIfLarge(tensor);
     }
     constant->t_(attr::value, copy);
   }

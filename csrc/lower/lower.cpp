@@ -16,6 +16,17 @@ def f(q: Tensor, amounts: List[int]) -> Tensor:
     return torch._make_per_tensor_quantized_tensor(padded, q.q_scale(), q.q_zero_point())
 )";
 
+// On integers, as qnnpack's clamp scrambles channels-last tensors.
+constexpr const char* kClamp = R"(
+def f(q: Tensor, low: int, high: int) -> Tensor:
+    return torch._make_per_tensor_quantized_tensor(q.int_repr().clamp(low, high), q.q_scale(), q.q_zero_point())
+)";
+
+constexpr const char* kLevel = R"(
+def f(bound: float, scale: float, zero_point: int) -> int:
+    return int(min(max(round(bound / scale) + zero_point, 0.0), 255.0))
+)";
+
 // qnnpack keeps a packed weight's requantization until the input scale changes. So two calls with one
 // input scale and two output scales need a packing each.
 class Packings {
@@ -124,23 +135,24 @@ class Lowerer {
     }
     if (hasRule(node, Rule::Weighted)) call.packing = packings_.nameFor(node, call, statics_);
     const Lowered lowered = hasRule(node, Rule::Weighted) ? lowerWeighted(builder, node, call, statics_) : lowerObserved(builder, node, call, statics_);
-    replace(quantize->output(), clampIfNeeded(builder, lowered.outputs[0], bounds, call.scale, knownGrid(quantize->output(), statics_)));
+    replace(quantize->output(), clampIfNeeded(builder, lowered.outputs[0], bounds, call));
     if (activation) absorbed_.push_back(activation);
     absorbed_.push_back(node);
     return lowered;
   }
 
   // The kernel saturates at the ends of its grid, which often lie within the bounds already.
-  static Value* clampIfNeeded(Builder& builder, Value* quantized, const Bounds& bounds, Value* scale, const std::optional<Grid>& grid) {
-    const auto level = [&](double bound) { return std::round(bound / grid->scale) + static_cast<double>(grid->zeroPoint); };
-    const bool low = std::isfinite(bounds.low) && bounds.low != 0 && (!grid || level(bounds.low) > 0);
-    const bool high = std::isfinite(bounds.high) && (!grid || level(bounds.high) < 255);
-    if (!low && !high) return quantized;
-    // qnnpack wants both bounds, so a missing one lies just outside any grid of this scale.
-    const auto bound = [&](double value) {
-      return std::isfinite(value) ? builder.constant(value) : builder.call("aten::mul", {scale, std::copysign(256.0, value)}, c10::FloatType::get());
+  Value* clampIfNeeded(Builder& builder, Value* quantized, const Bounds& bounds, const StaticCall& call) {
+    if (std::isinf(bounds.high) && (call.relu || std::isinf(bounds.low))) return quantized;
+    const auto level = [&](double bound, int64_t end) {
+      return std::isinf(bound) ? builder.constant(end) : builder.script(kLevel, {bound, call.scale, call.zeroPoint});
     };
-    return builder.call("aten::clamp", {quantized, bound(bounds.low), bound(bounds.high)});
+    Value* low = call.relu ? builder.constant(0) : level(bounds.low, 0);
+    Value* high = level(bounds.high, 255);
+    Value* needed = builder.script("def f(low: int, high: int):\n    return high - low < 255", {low, high});
+    const auto clamp = [&](Builder& here) { return here.script(kClamp, {quantized, low, high}); };
+    if (const auto known = statics_.number(needed)) return *known != 0 ? clamp(builder) : quantized;
+    return builder.select(needed, clamp, [&](Builder&) { return quantized; });
   }
 
   // The kernel derives the grid that propagation gave the output.

@@ -28,7 +28,10 @@ std::vector<std::string> preserve(Program& program, const std::vector<std::strin
     const auto found = findAttribute(program.source, name);
     if (!found) fail("preserved_attrs has '", name, "', which is neither a method nor an attribute of the module");
     attributes.push_back(name);
-    if (found->first.attr(found->second).isModule()) continue;
+    if (found->first.attr(found->second).isModule()) {
+      warnings.push_back("'" + name + "' keeps its attributes, but not its methods: export a method of the root that calls it");
+      continue;
+    }
     program.kept.emplace(found->first._ivalue().get(), found->second);
     if (name != found->second) warnings.push_back("'" + name + "' is kept, but only changes to the root's own attributes are sure to reach the code");
   }

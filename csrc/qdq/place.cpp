@@ -3,7 +3,7 @@
 #include "ops/table.h"
 #include "plan/flow.h"
 #include "qdq/layout.h"
-#include "qdq/propagate.h"
+#include "qdq/scalars.h"
 #include "qdq/weights.h"
 
 namespace jitquant {
@@ -75,7 +75,7 @@ class Placer {
 
   void placeScalar(Layer& layer) {
     if (!propagator_.int8Of(layer.node->input(0))) return layer.decline("its input is not int8");
-    if (const Reason reason = propagator_.guardScalar(layer.node)) return layer.decline(*reason);
+    if (const Reason reason = guardScalar(layer.node, dequantizedFrom(layer.node->input(0)), Target::OwnLowering, statics_)) return layer.decline(*reason);
     Node* placed = propagator_.propagate(layer.node);
     if (!placed) return layer.decline("its result is changed in place");
     layer.node = placed;

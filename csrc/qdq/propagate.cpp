@@ -3,23 +3,11 @@
 #include "ops/activation.h"
 #include "ops/guards.h"
 #include "ops/table.h"
+#include "qdq/detours.h"
+#include "qdq/scalars.h"
 
 namespace jitquant {
 namespace {
-
-constexpr int64_t kLevels = 255;
-constexpr double kMostWidening = 8;
-
-// The grids that quantized::add_scalar and quantized::mul_scalar give their results.
-constexpr const char* kShiftedGrid = R"(
-def f(scale: float, zero_point: int, term: float) -> Tuple[float, int]:
-    shifted = zero_point - int(round(term / scale))
-    return float(max(shifted, 255) - min(shifted, 0)) / 255.0 * scale, min(max(shifted, 0), 255)
-)";
-constexpr const char* kScaledGrid = R"(
-def f(scale: float, zero_point: int, factor: float) -> Tuple[float, int]:
-    return scale * abs(factor), zero_point + int(factor < 0.0) * (255 - 2 * zero_point)
-)";
 
 const Symbol& int8Mark() {
   static const Symbol mark = Symbol::attr("int8");
@@ -28,35 +16,6 @@ const Symbol& int8Mark() {
 
 bool isEmptyList(Value* value) {
   return value->node()->kind() == prim::ListConstruct && value->node()->inputs().empty();
-}
-
-bool isAdd(Node* node) {
-  return opOf(node)->schema == "aten::add.Scalar";
-}
-
-// Torch's finalize puts a fused op right after its last input, even outside its branch or before a list
-// is filled. F.interpolate has a branch for each rank, of which all but one would then fail.
-bool mustStayInPlace(Node* node, const Aliasing& aliasing) {
-  const bool oneOfSeveral = node->owningBlock()->owningNode() && isAnyOf(node, {"aten::upsample_nearest2d", "aten::upsample_nearest3d"});
-  return oneOfSeveral || std::ranges::any_of(node->inputs().slice(1), [&](Value* input) { return input->node()->kind() == prim::ListConstruct && aliasing.isPinned(input); });
-}
-
-bool mayHaveOddStrides(Value* quantized) {
-  Node* node = quantized->node();
-  if (node->kind() == prim::If) {
-    return std::ranges::any_of(node->blocks(), [&](Block* arm) { return mayHaveOddStrides(arm->outputs()[quantized->offset()]); });
-  }
-  if (!hasRule(node, Rule::Exact) || node->inputs().empty() || opOf(node)->batchRank > 0 || is(node, "aten::contiguous")) return false;
-  return isAnyOf(node, {"aten::unsqueeze", "aten::unsqueeze_", "aten::permute", "aten::transpose", "aten::reshape", "aten::view", "aten::unflatten"}) ||
-         std::ranges::any_of(node->inputs(), mayHaveOddStrides);
-}
-
-// A channels-last tensor can have any stride in a dimension of size one. The kernels for pooling and
-// upsampling then disagree with themselves about its layout, and scramble it.
-Value* withPlainStrides(Node* node, Value* quantized) {
-  const bool spatial = opOf(node)->batchRank > 0 || opOf(node)->schema.starts_with("aten::upsample");
-  if (!spatial || !mayHaveOddStrides(quantized)) return quantized;
-  return Builder::before(node).call("aten::contiguous", {quantized, c10::MemoryFormat::Contiguous});
 }
 
 }  // namespace
@@ -132,7 +91,7 @@ Node* Propagator::throughExact(Node* node) {
     node = makeFunctional(node);
     if (op->batchRank > 0 || op->guard == guardPad) node->i_(int8Mark(), 1);
   }
-  for (size_t i : inputs) node->replaceInput(i, withPlainStrides(node, int8Of(node->input(i))));
+  for (size_t i : inputs) node->replaceInput(i, withSafeLayout(node, int8Of(node->input(i)), target_));
   // The second output of max, min and sort holds indices.
   for (Value* output : node->kind() == prim::ListUnpack ? node->outputs() : node->outputs().slice(0, 1)) {
     dequantizeUses(output->setType(c10::unshapedType(output->type())), std::vector(output->uses()));
@@ -143,10 +102,10 @@ Node* Propagator::throughExact(Node* node) {
 Node* Propagator::throughFloat(Node* node) {
   const Op* op = opOf(node);
   Value* quantized = int8Of(node->input(0));
-  if (!quantized || (op->rule == Rule::Scalar ? guardScalar(node).has_value() : !staysInRange(node, quantized))) return nullptr;
-  if (Value* plain = withPlainStrides(node, quantized); plain != quantized) dequantizeEachUse(quantized = plain, {{node, 0}});
+  if (!quantized || (op->rule == Rule::Scalar ? guardScalar(node, quantized, target_, statics_).has_value() : !staysInRange(node, quantized))) return nullptr;
+  if (Value* plain = withSafeLayout(node, quantized, target_); plain != quantized) dequantizeEachUse(quantized = plain, {{node, 0}});
   if (!op->int8InPlace || target_ == Target::OwnLowering) node = makeFunctional(node);
-  if (target_ == Target::TorchFinalize && op->rule == Rule::Scalar) node = avoidFaultyScalarKernels(node, quantized);
+  if (target_ == Target::TorchFinalize && op->rule == Rule::Scalar) node = avoidFaultyScalarKernels(node, quantized, statics_);
   if (target_ == Target::TorchFinalize && mustStayInPlace(node, aliasing_)) {
     quantized = Builder::before(node).call("aten::detach", {quantized});
     dequantizeEachUse(quantized, {{node, 0}});
@@ -159,23 +118,10 @@ Node* Propagator::throughFloat(Node* node) {
   Builder builder = Builder::after(node);
   const bool modelled = op->rule == Rule::Scalar && target_ == Target::OwnLowering;
   const QParamValues qparams = op->rule == Rule::Fixed ? uint8QParams(builder, {op->scale, op->zeroPoint})
-                               : modelled              ? scalarQParams(builder, node, quantized)
+                               : modelled              ? scalarQParams(builder, node, quantized, statics_)
                                                        : qparamsOfTensor(builder, quantized);
   dequantizeUses(insertQuantize(builder, node->output(), qparams), uses);
   return node;
-}
-
-// add_scalar_relu skips the relu if the number is a tensor, and add_scalar_out cannot widen its range.
-Node* Propagator::avoidFaultyScalarKernels(Node* node, Value* quantized) {
-  if (!isAdd(node)) return node;
-  const auto number = statics_.number(node->input(1));
-  Node* user = soleUser(node->output());
-  if (number && isTensor(node->input(1)) && user && isAnyOf(user, {"aten::relu", "aten::relu_"})) {
-    node->replaceInput(1, Builder::before(node).constant(*number));
-  }
-  const auto grid = knownGrid(quantized, statics_);
-  const double shifted = grid && number ? static_cast<double>(grid->zeroPoint) - std::nearbyint(*number / grid->scale) : -1;
-  return shifted >= 0 && shifted <= kLevels ? node : makeFunctional(node);
 }
 
 bool Propagator::staysInRange(Node* node, Value* quantized) {
@@ -191,7 +137,7 @@ bool Propagator::staysInRange(Node* node, Value* quantized) {
   if (!grid || feedsSensitiveOp(node->output())) return false;
   const double steps = (bounds->low > 0 ? bounds->low : bounds->high) / grid->scale;
   const double level = steps + static_cast<double>(grid->zeroPoint);
-  return std::abs(steps) >= 1 && level >= 0 && level <= kLevels;
+  return std::abs(steps) >= 1 && level >= 0 && level <= 255;
 }
 
 void Propagator::roundBounds(Node* clamp, Value* quantized) {
@@ -204,34 +150,6 @@ void Propagator::roundBounds(Node* clamp, Value* quantized) {
     Value* rounded = insertPair(builder, tensor, qparamsOfTensor(builder, quantized));
     clamp->replaceInput(i, builder.call("aten::item", {rounded}, c10::FloatType::get()));
   }
-}
-
-Reason Propagator::guardScalar(Node* node) {
-  const auto number = statics_.isLate(node->input(1)) ? std::nullopt : statics_.number(node->input(1));
-  if (isAdd(node) && feedsSensitiveOp(node->output())) return "it feeds an op that a rounded constant would upset";
-  if (!number) return target_ == Target::TorchFinalize ? Reason() : "its scalar is not constant";
-  if (!std::isfinite(*number)) return "its scalar is not finite";
-  if (target_ == Target::TorchFinalize) return std::nullopt;
-  if (!isAdd(node)) return *number != 0 ? Reason() : "it multiplies by zero";
-  const auto grid = knownGrid(int8Of(node->input(0)), statics_);
-  if (!grid) return std::nullopt;
-  const double steps = std::abs(*number) / grid->scale;
-  if (steps > 0 && steps < 1) return "its scalar is smaller than one int8 step";
-  return steps <= kMostWidening * kLevels ? Reason() : "its scalar is far larger than the tensor's range";
-}
-
-QParamValues Propagator::scalarQParams(Builder& builder, Node* node, Value* quantized) {
-  const auto grid = knownGrid(quantized, statics_);
-  double number = *statics_.number(node->input(1));
-  if (grid && isAdd(node)) {  // the kernel adds a whole number of steps
-    number = std::nearbyint(number / grid->scale) * grid->scale;
-    Builder before = Builder::before(node);
-    node->replaceInput(1, before.constant(isTensor(node->input(1)) ? IValue(at::scalar_tensor(number, at::kDouble)) : number));
-  }
-  QParamValues qparams = grid ? uint8QParams(builder, *grid) : qparamsOfTensor(builder, quantized);
-  Node* both = builder.script(isAdd(node) ? kShiftedGrid : kScaledGrid, {qparams.scale, qparams.zeroPoint, number})->node();
-  if (!grid) return {both->input(0), both->input(1), nullptr, qparams.dtype};
-  return uint8QParams(builder, {*statics_.number(both->input(0)), static_cast<int64_t>(*statics_.number(both->input(1)))});
 }
 
 bool isPropagated(const Node* node) {

@@ -23,9 +23,6 @@ class Propagator {
   // Every op that torch's prepare_jit leaves without an observer. Returns whether one was a scalar add or mul.
   bool propagateAll(Block* block);
 
-  // Why the kernel for a scalar add or mul would not be right, given that its input is quantized.
-  Reason guardScalar(Node* node);
-
   // The quantized tensor that can stand in for `value`, or null.
   Value* int8Of(Value* value) const;
 
@@ -33,10 +30,8 @@ class Propagator {
   Node* throughBranch(Node* branch);
   Node* throughExact(Node* node);
   Node* throughFloat(Node* node);
-  Node* avoidFaultyScalarKernels(Node* node, Value* quantized);
   bool staysInRange(Node* node, Value* quantized);
   void roundBounds(Node* clamp, Value* quantized);
-  QParamValues scalarQParams(Builder& builder, Node* node, Value* quantized);
   void dequantizeUses(Value* quantized, const std::vector<Use>& uses);
 
   Target target_;

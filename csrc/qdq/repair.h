@@ -15,7 +15,4 @@ void dropPairsAroundWrites(Graph& graph, const Aliasing& aliasing);
 // Afterwards a weight is rounded only if a kernel can take it.
 void dropUnusableWeightPairs(Graph& graph, StaticValues& statics, QuantType type, Target target);
 
-// 1-D upsampling has no int8 kernel, so it becomes 2-D upsampling of one row.
-void liftLineUpsampling(Graph& graph);
-
 }  // namespace jitquant

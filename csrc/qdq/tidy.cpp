@@ -3,6 +3,7 @@
 #include <torch/csrc/jit/passes/constant_propagation.h>
 #include <torch/csrc/jit/passes/inliner.h>
 
+#include "canon/canonicalize.h"
 #include "ir/flatten.h"
 #include "ir/state.h"
 #include "qdq/layout.h"

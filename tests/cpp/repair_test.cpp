@@ -1,5 +1,6 @@
 #include "qdq/repair.h"
 
+#include "canon/canonicalize.h"
 #include "qdq/layout.h"
 #include "support.h"
 

@@ -95,6 +95,7 @@ class LikeOps(Base):
 def test_like_ops_on_a_quantized_activation_give_float_in_every_form():
     result = jitquant.quantize(scripted(LikeOps), [(X,)], mode="static", min_sqnr=None)
     assert str(result.module.graph).count("quantized::linear(") == 2
+    assert str(result.module.graph).count("aten::dequantize") == 1
     for run in (result.module, fx.to_exported_program(result.qdq_module(), X).module()):
         _, exact, random, empty = run(X[:3])
         torch.testing.assert_close(exact, LikeOps()(X[:3])[1], rtol=0, atol=0)

@@ -106,9 +106,11 @@ def test_preserved_attrs(mode):
     prepare, convert = steps(mode)
     prepared, inputs = prepare(model, {"": qconfig(mode)}), rows()
     run(prepared, inputs)
-    quantized = tracks(model, convert(prepared, preserved_attrs=["gain", "labels", "spare", "head"]), inputs)
+    with pytest.warns(UserWarning, match="not its methods"):
+        quantized = convert(prepared, preserved_attrs=["gain", "labels", "spare", "head"])
+    quantized = tracks(model, quantized, inputs)
     assert list(quantized.labels) == ["cat", "dog"] and quantized.spare.tolist() == [0, 1, 2]
-    assert_close(model.head(*inputs[0]), quantized.head(*inputs[0]))
+    assert torch.equal(model.head.weight, quantized.head.weight)
     model.gain = quantized.gain = -3.0
     assert_close(run(model, inputs), run(quantized, inputs))
     with pytest.raises(jitquant.QuantizationError, match="lables"):
@@ -275,3 +277,17 @@ def test_whole_call_in_inference_mode(mode):
     with torch.inference_mode():
         quantized = either(mode, model, inputs)
     tracks(model, quantized, inputs)
+
+
+def test_a_large_float_table_is_independent_of_its_source():
+    """It is copied only when one of the two is written."""
+    model = reloaded(chain(nn.Embedding(70_000, 64), nn.Linear(64, 8)))
+    ids = torch.arange(5)
+    quantized = jitquant.quantize_dynamic_jit(model, {"": qconfig("dynamic")})
+    before = quantized(ids)
+    model(ids).sum().backward()
+    torch.optim.SGD(model.parameters(), lr=1.0).step()
+    assert not torch.allclose(model(ids), before, atol=0.5)
+    del model
+    assert torch.equal(quantized(ids), before)
+    assert torch.equal(reloaded(quantized)(ids), before)

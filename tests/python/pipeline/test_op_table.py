@@ -28,6 +28,9 @@ def weighted(code, dims=1, qconfig="dynamic"):
     return Case(code, dims, qconfig)
 
 
+# Their outputs can be far smaller than their inputs, so they run in float and get a range of their own.
+OWN_RANGE = tuple(f"aten::{name}" for name in ("adaptive", "mean", "relu6", "sigmoid", "hardsigmoid", "tanh"))
+
 STATE = "h = torch.zeros(1, 2, 6); "
 PACKED = STATE + "data = y.reshape(8, 6); sizes = torch.tensor([2, 2, 2, 2]); "
 LSTM = "[self.w.i4, self.w.h4, self.w.b4, self.w.b4], True, 1, 0.0, False, False"
@@ -124,6 +127,8 @@ CASES = {
     "upsample_nearest3d": Case("torch._C._nn.upsample_nearest3d(y, [6, 9, 12])", 3),
     "upsample_bilinear2d": Case("torch._C._nn.upsample_bilinear2d(y, [9, 12], True)"),
     **{f"upsample_nearest{n}d.vec": Case("F.interpolate(y, scale_factor=2.0)", n) for n in (1, 2, 3)},
+    "upsample_nearest1d": Case("torch._C._nn.upsample_nearest1d(y, [9])", 1),
+    "upsample_linear1d": Case("torch._C._nn.upsample_linear1d(y, [9], False)", 1),
     "upsample_linear1d.vec": Case("torch._C._nn.upsample_linear1d(y, None, False, [1.5])", 1),
     "upsample_bilinear2d.vec": Case("F.interpolate(y, scale_factor=1.5, mode='bilinear')"),
     "clamp": Case("y.clamp(-0.5, 1.0)"),
@@ -215,7 +220,7 @@ def test_row(schema):
     if kernel:
         own = [row.kernel for row in rows if row.path == "op" and row.kernel.startswith(kernel)]
         assert own and own[0] in kernels(quantized), rows
-    elif case.stays_int8:
+    elif case.stays_int8 and not schema.startswith(OWN_RANGE):
         assert kinds(quantized)["aten::quantize_per_tensor"] == 1, f"a round trip around a {rule} op"
 
     predicted = static(model, inputs, qconfigs, debug=True)

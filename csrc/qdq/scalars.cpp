@@ -1,0 +1,70 @@
+#include "qdq/scalars.h"
+
+#include "ops/activation.h"
+#include "ops/table.h"
+
+namespace jitquant {
+namespace {
+
+constexpr int64_t kLevels = 255;
+constexpr double kMostWidening = 8;
+
+// The grids that quantized::add_scalar and quantized::mul_scalar give their results.
+constexpr const char* kShiftedGrid = R"(
+def f(scale: float, zero_point: int, term: float) -> Tuple[float, int]:
+    shifted = zero_point - int(round(term / scale))
+    return float(max(shifted, 255) - min(shifted, 0)) / 255.0 * scale, min(max(shifted, 0), 255)
+)";
+constexpr const char* kScaledGrid = R"(
+def f(scale: float, zero_point: int, factor: float) -> Tuple[float, int]:
+    return scale * abs(factor), zero_point + int(factor < 0.0) * (255 - 2 * zero_point)
+)";
+
+bool isAdd(Node* node) {
+  return opOf(node)->schema == "aten::add.Scalar";
+}
+
+}  // namespace
+
+Reason guardScalar(Node* node, Value* quantized, Target target, StaticValues& statics) {
+  const auto number = statics.isLate(node->input(1)) ? std::nullopt : statics.number(node->input(1));
+  if (isAdd(node) && feedsSensitiveOp(node->output())) return "it feeds an op that a rounded constant would upset";
+  if (!number) return target == Target::TorchFinalize ? Reason() : "its scalar is not constant";
+  if (!std::isfinite(*number)) return "its scalar is not finite";
+  if (target == Target::TorchFinalize) return std::nullopt;
+  if (!isAdd(node)) return *number != 0 ? Reason() : "it multiplies by zero";
+  const auto grid = knownGrid(quantized, statics);
+  if (!grid) return std::nullopt;
+  const double steps = std::abs(*number) / grid->scale;
+  if (steps > 0 && steps < 1) return "its scalar is smaller than one int8 step";
+  return steps <= kMostWidening * kLevels ? Reason() : "its scalar is far larger than the tensor's range";
+}
+
+QParamValues scalarQParams(Builder& builder, Node* node, Value* quantized, StaticValues& statics) {
+  const auto grid = knownGrid(quantized, statics);
+  double number = *statics.number(node->input(1));
+  if (grid && isAdd(node)) {  // the kernel adds a whole number of steps
+    number = std::nearbyint(number / grid->scale) * grid->scale;
+    Builder before = Builder::before(node);
+    node->replaceInput(1, before.constant(isTensor(node->input(1)) ? IValue(at::scalar_tensor(number, at::kDouble)) : number));
+  }
+  QParamValues qparams = grid ? uint8QParams(builder, *grid) : qparamsOfTensor(builder, quantized);
+  Node* both = builder.script(isAdd(node) ? kShiftedGrid : kScaledGrid, {qparams.scale, qparams.zeroPoint, number})->node();
+  if (!grid) return {both->input(0), both->input(1), nullptr, qparams.dtype};
+  return uint8QParams(builder, {*statics.number(both->input(0)), static_cast<int64_t>(*statics.number(both->input(1)))});
+}
+
+// add_scalar_relu skips the relu if the number is a tensor, and add_scalar_out cannot widen its range.
+Node* avoidFaultyScalarKernels(Node* node, Value* quantized, StaticValues& statics) {
+  if (!isAdd(node)) return node;
+  const auto number = statics.number(node->input(1));
+  Node* user = soleUser(node->output());
+  if (number && isTensor(node->input(1)) && user && isAnyOf(user, {"aten::relu", "aten::relu_"})) {
+    node->replaceInput(1, Builder::before(node).constant(*number));
+  }
+  const auto grid = knownGrid(quantized, statics);
+  const double shifted = grid && number ? static_cast<double>(grid->zeroPoint) - std::nearbyint(*number / grid->scale) : -1;
+  return shifted >= 0 && shifted <= kLevels ? node : makeFunctional(node);
+}
+
+}  // namespace jitquant
