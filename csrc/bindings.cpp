@@ -27,7 +27,8 @@ auto run(const Call& call) {
   } catch (const std::bad_alloc&) {
     throw;
   } catch (const std::exception& error) {
-    const std::string message = dynamic_cast<const Error*>(&error) ? error.what() : "libtorch refused the module: " + gist(error);
+    const std::string message =
+        dynamic_cast<const Error*>(&error) ? error.what() : "libtorch refused the module: " + gist(error);
     PyErr_SetString(py::module_::import("jitquant._errors").attr("QuantizationError").ptr(), message.c_str());
     throw py::error_already_set();
   }
@@ -39,7 +40,8 @@ auto run(const Call& call) {
 
 QConfigs toQConfigs(const PyQConfigs& given) {
   QConfigs qconfigs;
-  for (const auto& [path, pair] : given) qconfigs[path] = pair ? std::optional(QConfig{pair->first, pair->second}) : std::nullopt;
+  for (const auto& [path, pair] : given)
+    qconfigs[path] = pair ? std::optional(QConfig{pair->first, pair->second}) : std::nullopt;
   return qconfigs;
 }
 
@@ -58,12 +60,18 @@ py::list toRows(const std::vector<LayerReport>& layers) {
 }
 
 void bindPasses(py::module_& core) {
-  core.def("insert_quant_dequant", [](const Module& module, const std::string& method, bool inplace, bool debug, int type) {
-    return run([&](Warnings& warnings) { return insertQuantDequant(module, method, inplace, debug, QuantType(type), warnings); });
-  });
-  core.def("insert_quant_dequant_on_device", [](const Module& module, const std::string& method, bool inplace, bool debug, int type) {
-    return run([&](Warnings& warnings) { return insertQuantDequantOnDevice(module, method, inplace, debug, QuantType(type), warnings); });
-  });
+  core.def("insert_quant_dequant",
+           [](const Module& module, const std::string& method, bool inplace, bool debug, int type) {
+             return run([&](Warnings& warnings) {
+               return insertQuantDequant(module, method, inplace, debug, QuantType(type), warnings);
+             });
+           });
+  core.def("insert_quant_dequant_on_device",
+           [](const Module& module, const std::string& method, bool inplace, bool debug, int type) {
+             return run([&](Warnings& warnings) {
+               return insertQuantDequantOnDevice(module, method, inplace, debug, QuantType(type), warnings);
+             });
+           });
   core.def("replicate_choose_qparams", [](Graph& graph) { replicateChooseQParams(graph); });
   core.def("replicate_quantize", [](Graph& graph) { replicateQuantize(graph); });
   core.def("replicate_dequantize", [](Graph& graph) { replicateDequantize(graph); });
@@ -71,25 +79,37 @@ void bindPasses(py::module_& core) {
 
 void bindPipeline(py::module_& core) {
   core.def("prepare", [](const Module& module, const PyQConfigs& qconfigs, int type, bool shareWeights) {
-    return run([&](Warnings& warnings) { return prepare(module, toQConfigs(qconfigs), QuantType(type), warnings, shareWeights); });
+    return run([&](Warnings& warnings) {
+      return prepare(module, toQConfigs(qconfigs), QuantType(type), warnings, shareWeights);
+    });
   });
   core.def("prepare_tuned", [](const Module& module, int mode, const PyChoices& choices) {
-    return run([&](Warnings& warnings) { return prepareTuned(module, Mode(mode), toChoices(choices), warnings); });
+    return run(
+        [&](Warnings& warnings) { return prepareTuned(module, Mode(mode), toChoices(choices), warnings); });
   });
-  core.def("convert", [](const Module& module, int type, bool debug, const std::vector<std::string>& preserved, const PyChoices& choices) {
-    return run([&](Warnings& warnings) { return convert(module, QuantType(type), {debug, preserved, toChoices(choices)}, warnings); });
+  core.def("convert", [](const Module& module, int type, bool debug,
+                         const std::vector<std::string>& preserved, const PyChoices& choices) {
+    return run([&](Warnings& warnings) {
+      return convert(module, QuantType(type), {debug, preserved, toChoices(choices)}, warnings);
+    });
   });
-  core.def("prepare_on_device", [](const Module& module, const PyQConfigs& qconfigs, const std::vector<std::string>& methods, int type) {
-    return run([&](Warnings& warnings) { return prepareOnDevice(module, toQConfigs(qconfigs), methods, QuantType(type), warnings); });
+  core.def("prepare_on_device", [](const Module& module, const PyQConfigs& qconfigs,
+                                   const std::vector<std::string>& methods, int type) {
+    return run([&](Warnings& warnings) {
+      return prepareOnDevice(module, toQConfigs(qconfigs), methods, QuantType(type), warnings);
+    });
   });
   core.def("fuse_conv_batch_norm", [](const Module& module) {
     return run([&](Warnings& warnings) { return fuseConvBatchNorm(module, warnings); });
   });
-  core.def("explain", [](const Module& module) { return toRows(run([&](Warnings&) { return explain(module); })); });
-  core.def("preview", [](const Module& module) { return toRows(run([&](Warnings&) { return preview(module); })); });
+  core.def("explain",
+           [](const Module& module) { return toRows(run([&](Warnings&) { return explain(module); })); });
+  core.def("preview",
+           [](const Module& module) { return toRows(run([&](Warnings&) { return preview(module); })); });
   core.def("op_table", [] {
     py::list rows;
-    for (const Op& op : opTable()) rows.append(py::make_tuple(op.schema, nameOf(op.rule), op.kernel, op.fusesRelu));
+    for (const Op& op : opTable())
+      rows.append(py::make_tuple(op.schema, nameOf(op.rule), op.kernel, op.fusesRelu));
     return rows;
   });
 }

@@ -11,10 +11,12 @@ int main(int argc, char** argv) {
   }
   try {
     jitquant::Warnings warnings;
-    const auto prepared = jitquant::prepareTuned(torch::jit::load(argv[1], at::kCPU), jitquant::Mode::Dynamic, {}, warnings);
+    const auto prepared =
+        jitquant::prepareTuned(torch::jit::load(argv[1], at::kCPU), jitquant::Mode::Dynamic, {}, warnings);
     const auto quantized = jitquant::convert(prepared, jitquant::QuantType::Dynamic, {}, warnings);
     quantized.save(argv[2]);
-    for (const auto& layer : jitquant::explain(quantized)) std::cout << layer.name << ": " << layer.kernel << layer.reason << "\n";
+    for (const auto& layer : jitquant::explain(quantized))
+      std::cout << layer.name << ": " << layer.kernel << layer.reason << "\n";
     for (const auto& warning : warnings) std::cerr << "warning: " << warning << "\n";
   } catch (const std::exception& error) {
     std::cerr << error.what() << "\n";

@@ -83,7 +83,8 @@ void resolveSplit(Node* split, StaticValues& statics) {
   const double total = std::reduce(factors.begin(), factors.end());
   if (bases.size() != 1 || total <= 0) return;
   std::vector<int64_t> sizes;
-  for (double factor : factors) sizes.push_back(std::llround(factor * static_cast<double>(whole->size(0)) / total));
+  for (double factor : factors)
+    sizes.push_back(std::llround(factor * static_cast<double>(whole->size(0)) / total));
   split->replaceInput(1, Builder::before(split).constant(sizes));
 }
 
@@ -97,7 +98,8 @@ void resolveWeightSplits(Graph& graph, StaticValues& statics) {
 
 bool decomposeAttention(Graph& graph) {
   // The int8 kernels take no nested tensors.
-  if (std::ranges::any_of(allNodes(graph), [](Node* node) { return is(node, "aten::_nested_tensor_from_mask"); })) {
+  if (std::ranges::any_of(allNodes(graph),
+                          [](Node* node) { return is(node, "aten::_nested_tensor_from_mask"); })) {
     return false;
   }
   decompose(graph, "aten::_transformer_encoder_layer_fwd", kEncoderLayer);

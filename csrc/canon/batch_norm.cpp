@@ -30,7 +30,8 @@ Value* asTensor(Builder& builder, Value* value) {
 
 Value* tensorOr(Builder& builder, Value* value, double fill, Value* like, StaticValues& statics) {
   if (!statics.get(value)->isNone()) return asTensor(builder, value);
-  return builder.script("def f(like: Tensor, fill: float):\n    return torch.full_like(like, fill)", {like, fill});
+  return builder.script("def f(like: Tensor, fill: float):\n    return torch.full_like(like, fill)",
+                        {like, fill});
 }
 
 // A transposed weight is (groups * inputs a group, outputs a group, window...).
@@ -40,7 +41,8 @@ Value* scaleOutputChannels(Builder& builder, Value* weight, Value* factor, const
     shape[0] = conv.groups;
     shape[1] = -1;
     return builder.call("aten::mul", {weight, builder.call("aten::repeat_interleave",
-        {builder.call("aten::reshape", {factor, shape}), conv.inputChannels / conv.groups, 0, IValue()})});
+                                                           {builder.call("aten::reshape", {factor, shape}),
+                                                            conv.inputChannels / conv.groups, 0, IValue()})});
   }
   shape[0] = -1;
   return builder.call("aten::mul", {weight, builder.call("aten::reshape", {factor, shape})});
@@ -52,13 +54,16 @@ void fold(Node* node, const Conv& conv, Node* norm, StaticValues& statics) {
   Value* gain = tensorOr(builder, norm->input(1), 1, mean, statics);
   Value* shift = tensorOr(builder, norm->input(2), 0, mean, statics);
   Value* bias = tensorOr(builder, node->input(2), 0, mean, statics);
-  Value* variance = builder.call("aten::add", {asTensor(builder, norm->input(4)), builder.reuse(argument(norm, "eps")), 1});
+  Value* variance =
+      builder.call("aten::add", {asTensor(builder, norm->input(4)), builder.reuse(argument(norm, "eps")), 1});
   Value* inverseDeviation = builder.call("aten::rsqrt", {variance});
-  node->replaceInput(1, scaleOutputChannels(builder, node->input(1), builder.call("aten::mul", {gain, inverseDeviation}), conv));
+  node->replaceInput(1, scaleOutputChannels(builder, node->input(1),
+                                            builder.call("aten::mul", {gain, inverseDeviation}), conv));
   node->replaceInput(2, builder.script(R"(
 def f(bias: Tensor, mean: Tensor, inverse_deviation: Tensor, gain: Tensor, shift: Tensor):
     return (bias - mean) * inverse_deviation * gain + shift
-)", {bias, mean, inverseDeviation, gain, shift}));
+)",
+                                       {bias, mean, inverseDeviation, gain, shift}));
   norm->output()->replaceAllUsesWith(node->output());
   norm->destroy();
 }

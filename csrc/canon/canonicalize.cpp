@@ -23,7 +23,8 @@ void hoistActivations(Graph& graph, StaticValues& statics) {
     Node* activation = op && op->fusesRelu ? soleDataUser(node->output()) : nullptr;
     if (!activation || !boundsOf(activation, statics)) continue;
     Builder builder = Builder::before(node);
-    for (size_t i = 1; i < activation->inputs().size(); ++i) activation->replaceInput(i, builder.reuse(activation->input(i)));
+    for (size_t i = 1; i < activation->inputs().size(); ++i)
+      activation->replaceInput(i, builder.reuse(activation->input(i)));
     activation->moveAfter(node);
     node->output()->replaceAllUsesAfterNodeWith(activation, activation->output());
   }
@@ -31,7 +32,8 @@ void hoistActivations(Graph& graph, StaticValues& statics) {
 
 void canonicalize(Program& program, bool tuned) {
   bool decomposed = false;
-  for (StaticValues before(program); Method& method : program.methods) resolveWeightSplits(*method.graph, before);
+  for (StaticValues before(program); Method& method : program.methods)
+    resolveWeightSplits(*method.graph, before);
   for (Method& method : program.methods) {
     decomposed |= decomposeAttention(*method.graph);
     foldListAppends(*method.graph);

@@ -7,7 +7,8 @@ namespace {
 
 std::optional<at::Tensor> staticMatrix(Value* value, StaticValues& statics) {
   const auto tensor = statics.tensor(value);
-  const bool fits = tensor && tensor->dim() == 2 && tensor->scalar_type() == at::kFloat && tensor->layout() == at::kStrided;
+  const bool fits =
+      tensor && tensor->dim() == 2 && tensor->scalar_type() == at::kFloat && tensor->layout() == at::kStrided;
   return fits ? tensor : std::nullopt;
 }
 
@@ -19,7 +20,8 @@ bool isBias(Value* value, int64_t channels, StaticValues& statics) {
 // Takes in the `+ bias` that follows a product.
 void absorbBias(Node* linear, int64_t channels, StaticValues& statics) {
   Node* add = soleUser(linear->output());
-  if (!add || !opOf(add) || opOf(add)->schema != "aten::add.Tensor" || statics.number(add->input(2)) != 1) return;
+  if (!add || !opOf(add) || opOf(add)->schema != "aten::add.Tensor" || statics.number(add->input(2)) != 1)
+    return;
   const bool biasFirst = add->input(1) == linear->output();
   Value* bias = add->input(biasFirst ? 0 : 1);
   if (!isBias(bias, channels, statics) || add->owningBlock() != linear->owningBlock()) return;
@@ -32,7 +34,8 @@ void rewriteProduct(Node* node, StaticValues& statics) {
   const auto weight = staticMatrix(node->input(1), statics);
   if (!weight || statics.isStatic(node->input(0))) return;
   Builder builder = Builder::before(node);
-  Value* result = builder.call("aten::linear", {node->input(0), builder.call("aten::t", {node->input(1)}), IValue()});
+  Value* result =
+      builder.call("aten::linear", {node->input(0), builder.call("aten::t", {node->input(1)}), IValue()});
   node->output()->replaceAllUsesWith(result);
   absorbBias(result->node(), weight->size(1), statics);
 }
@@ -46,7 +49,8 @@ def f(weight: Tensor, x: Tensor) -> Tensor:
 
 void rewriteLeftProduct(Node* node, StaticValues& statics) {
   if (!staticMatrix(node->input(0), statics) || statics.isStatic(node->input(1))) return;
-  node->output()->replaceAllUsesWith(Builder::before(node).script(kLeftProduct, {node->input(0), node->input(1)}));
+  node->output()->replaceAllUsesWith(
+      Builder::before(node).script(kLeftProduct, {node->input(0), node->input(1)}));
 }
 
 void rewriteLeftAddmm(Node* node, StaticValues& statics) {
@@ -68,8 +72,9 @@ void rewriteAddmm(Node* node, StaticValues& statics) {
     return factor == 1 ? value : builder.call("aten::mul", {value, factor});
   };
   const bool hasBias = *beta != 0 && isBias(node->input(0), weight->size(1), statics);
-  Value* result = builder.call("aten::linear", {node->input(1), scaled(builder.call("aten::t", {node->input(2)}), *alpha),
-                                                hasBias ? Operand(scaled(node->input(0), *beta)) : Operand(IValue())});
+  Value* result =
+      builder.call("aten::linear", {node->input(1), scaled(builder.call("aten::t", {node->input(2)}), *alpha),
+                                    hasBias ? Operand(scaled(node->input(0), *beta)) : Operand(IValue())});
   if (!hasBias && *beta != 0) result = builder.call("aten::add", {result, node->input(0), node->input(3)});
   node->output()->replaceAllUsesWith(result);
 }
@@ -83,7 +88,8 @@ void spellOutWeights(Node* node, size_t index, StaticValues& statics) {
   for (size_t i = 0; i < known->toListRef().size(); ++i) {
     elements.push_back(source->kind() == prim::ListConstruct
                            ? source->input(i)
-                           : builder.call("aten::__getitem__", {source->output(node->input(index)->offset()), static_cast<int64_t>(i)}));
+                           : builder.call("aten::__getitem__", {source->output(node->input(index)->offset()),
+                                                                static_cast<int64_t>(i)}));
   }
   node->replaceInput(index, builder.list(c10::TensorType::get(), elements));
 }
@@ -95,7 +101,8 @@ void unifyLayers(Graph& graph, StaticValues& statics) {
   for (Node* node : allNodes(graph)) {
     if (isAnyOf(node, {"aten::add", "aten::add_"}) && node->inputs().empty()) {
       absorbed.push_back(node);
-    } else if (isAnyOf(node, {"aten::matmul", "aten::mm", "aten::linalg_matmul"}) && node->inputs().size() == 2) {
+    } else if (isAnyOf(node, {"aten::matmul", "aten::mm", "aten::linalg_matmul"}) &&
+               node->inputs().size() == 2) {
       rewriteProduct(node, statics);
       rewriteLeftProduct(node, statics);
     } else if (is(node, "aten::addmm") && node->inputs().size() == 5) {

@@ -17,8 +17,11 @@ bool isPlainAppend(const Use& use, Node* list) {
 // Gives each reader a list of its own, with what has been appended by then.
 void unshare(Node* list) {
   std::vector<Use> uses = list->output()->uses();
-  if (!std::ranges::all_of(uses, [&](const Use& use) { return onlyReads(use.user) || isPlainAppend(use, list); })) return;
-  std::ranges::stable_sort(uses, [](const Use& a, const Use& b) { return a.user != b.user && a.user->isBefore(b.user); });
+  if (!std::ranges::all_of(uses,
+                           [&](const Use& use) { return onlyReads(use.user) || isPlainAppend(use, list); }))
+    return;
+  std::ranges::stable_sort(
+      uses, [](const Use& a, const Use& b) { return a.user != b.user && a.user->isBefore(b.user); });
   std::vector<Value*> elements = list->inputs().vec();
   for (const Use& use : uses) {
     if (onlyReads(use.user)) {
@@ -38,7 +41,8 @@ void forwardElements(Node* reader) {
     for (Value* output : reader->outputs()) output->replaceAllUsesWith(list->input(output->offset()));
   } else if (is(reader, "aten::__getitem__")) {
     const auto index = torch::jit::constant_as<int64_t>(reader->input(1));
-    if (index && *index >= -size && *index < size) reader->output()->replaceAllUsesWith(list->input((*index + size) % size));
+    if (index && *index >= -size && *index < size)
+      reader->output()->replaceAllUsesWith(list->input((*index + size) % size));
   }
 }
 
@@ -47,7 +51,8 @@ void forwardElements(Node* reader) {
 void foldListAppends(Graph& graph) {
   std::vector<Node*> lists;
   for (Node* node : allNodes(graph)) {
-    if (node->kind() == prim::ListConstruct && *node->output()->type() == *c10::ListType::ofTensors()) lists.push_back(node);
+    if (node->kind() == prim::ListConstruct && *node->output()->type() == *c10::ListType::ofTensors())
+      lists.push_back(node);
   }
   for (Node* list : lists) unshare(list);
   for (Node* node : allNodes(graph)) {

@@ -14,22 +14,26 @@ struct Margin {
 
 Value* insertZeroPad(Builder& builder, Value* input, const std::vector<Margin>& margins) {
   std::vector<int64_t> amounts;  // last dimension first
-  for (const Margin& margin : margins | std::views::reverse) amounts.insert(amounts.end(), {margin.before, margin.after});
+  for (const Margin& margin : margins | std::views::reverse)
+    amounts.insert(amounts.end(), {margin.before, margin.after});
   if (std::ranges::count(amounts, 0) == std::ssize(amounts)) return input;
   return builder.call("aten::constant_pad_nd", {input, amounts, 0});
 }
 
 // The conv's own padding plus that of a zero pad before it, and the tensor that both apply to.
-std::pair<Value*, std::vector<Margin>> totalPadding(Node* node, const Conv& conv, StaticValues& statics, const Aliasing& aliasing) {
+std::pair<Value*, std::vector<Margin>> totalPadding(Node* node, const Conv& conv, StaticValues& statics,
+                                                    const Aliasing& aliasing) {
   std::vector<Margin> margins;
   for (int64_t amount : conv.padding) margins.push_back({amount, amount});
   Node* pad = node->input(0)->node();
-  if (!isAnyOf(pad, {"aten::pad", "aten::constant_pad_nd"}) || guardOf(pad, statics) || !soleUser(pad->output()) ||
-      aliasing.isPinned(pad->input(0)) || (aliasing.isWritten(pad->input(0)) && !soleUser(pad->input(0)))) {
+  if (!isAnyOf(pad, {"aten::pad", "aten::constant_pad_nd"}) || guardOf(pad, statics) ||
+      !soleUser(pad->output()) || aliasing.isPinned(pad->input(0)) ||
+      (aliasing.isWritten(pad->input(0)) && !soleUser(pad->input(0)))) {
     return {node->input(0), margins};
   }
   const auto amounts = statics.ints(pad->input(1));
-  if (!amounts || std::ssize(*amounts) > 2 * conv.dims || std::ranges::any_of(*amounts, [](int64_t n) { return n < 0; })) {
+  if (!amounts || std::ssize(*amounts) > 2 * conv.dims ||
+      std::ranges::any_of(*amounts, [](int64_t n) { return n < 0; })) {
     return {node->input(0), margins};
   }
   for (size_t i = 0; i < amounts->size() / 2; ++i) {
@@ -40,7 +44,8 @@ std::pair<Value*, std::vector<Margin>> totalPadding(Node* node, const Conv& conv
 }
 
 // Puts `result` in the conv's place, with `cut` applied after the conv's activation.
-void replaceConv(Node* node, Value* result, StaticValues& statics, const std::function<Value*(Builder&, Value*)>& cut) {
+void replaceConv(Node* node, Value* result, StaticValues& statics,
+                 const std::function<Value*(Builder&, Value*)>& cut) {
   Node* activation = fusedActivation(node, statics);
   node->output()->replaceAllUsesWith(result);
   Value* whole = activation ? activation->output() : result;
@@ -55,7 +60,8 @@ def f(y: Tensor, x: Tensor, dim: int, slack: int, stride: int) -> Tensor:
 
 // A centred window that is larger, with zeros on one side, reads the same inputs as one-sided padding.
 // That costs far less than padding the input. An odd size leaves one output too many, which is cut off.
-bool growWindow(Node* node, Value* input, const Conv& conv, const std::vector<Margin>& margins, StaticValues& statics) {
+bool growWindow(Node* node, Value* input, const Conv& conv, const std::vector<Margin>& margins,
+                StaticValues& statics) {
   Conv grown = conv;
   std::vector<Margin> zeros;
   for (int64_t d = 0; d < conv.dims; ++d) {
@@ -72,7 +78,9 @@ bool growWindow(Node* node, Value* input, const Conv& conv, const std::vector<Ma
   result->node()->replaceInput(1, weight);
   replaceConv(node, result, statics, [&](Builder& cutter, Value* value) {
     for (int64_t d = 0; d < conv.dims; ++d) {
-      value = cutter.script(kCutToSize, {value, input, d - conv.dims, margins[d].before + margins[d].after - conv.window[d], conv.stride[d]});
+      value =
+          cutter.script(kCutToSize, {value, input, d - conv.dims,
+                                     margins[d].before + margins[d].after - conv.window[d], conv.stride[d]});
     }
     return value;
   });
@@ -94,14 +102,15 @@ void centreWindow(Node* node, Value* input, Conv conv, std::vector<Margin> margi
   if (!hasFastKernel(conv)) return;
 
   Builder builder = Builder::before(node);
-  replaceConv(node, insertConv(builder, insertZeroPad(builder, input, margins), node, conv), statics, [&](Builder& cutter, Value* value) {
-    for (int64_t d = 0; d < conv.dims; ++d) {
-      if (cuts[d].before == 0 && cuts[d].after == 0) continue;
-      const IValue end = cuts[d].after > 0 ? IValue(-cuts[d].after) : IValue();
-      value = cutter.call("aten::slice", {value, d - conv.dims, cuts[d].before, end, 1});
-    }
-    return value;
-  });
+  replaceConv(node, insertConv(builder, insertZeroPad(builder, input, margins), node, conv), statics,
+              [&](Builder& cutter, Value* value) {
+                for (int64_t d = 0; d < conv.dims; ++d) {
+                  if (cuts[d].before == 0 && cuts[d].after == 0) continue;
+                  const IValue end = cuts[d].after > 0 ? IValue(-cuts[d].after) : IValue();
+                  value = cutter.call("aten::slice", {value, d - conv.dims, cuts[d].before, end, 1});
+                }
+                return value;
+              });
 }
 
 }  // namespace
@@ -117,7 +126,8 @@ void resolveStringPadding(Graph& graph, StaticValues& statics) {
       oneSided.push_back({0, total % 2});
     }
     Builder builder = Builder::before(node);
-    node->output()->replaceAllUsesWith(insertConv(builder, insertZeroPad(builder, node->input(0), oneSided), node, *conv));
+    node->output()->replaceAllUsesWith(
+        insertConv(builder, insertZeroPad(builder, node->input(0), oneSided), node, *conv));
     node->destroy();
   }
 }
@@ -140,7 +150,8 @@ void absorbPadding(Graph& graph, StaticValues& statics) {
       node->output()->replaceAllUsesWith(insertConv(builder, input, node, absorbed));
     } else if (mayCut && !hasFastKernel(*conv)) {
       cut = true;
-      if (conv->stride[0] == 1 || !growWindow(node, input, *conv, margins, statics)) centreWindow(node, input, *conv, margins, statics);
+      if (conv->stride[0] == 1 || !growWindow(node, input, *conv, margins, statics))
+        centreWindow(node, input, *conv, margins, statics);
     }
   }
   if (cut) protectViews(graph, aliasing);

@@ -26,7 +26,9 @@ void liftLineUpsampling(Graph& graph) {
     inputs.front() = builder.call("aten::unsqueeze", {node->input(0), 2});
     inputs[1] = builder.script(kRowSize, {node->input(1)});
     inputs.back() = builder.script(kRowFactors, {node->inputs().back()});
-    Value* row = builder.call(is(node, "aten::upsample_nearest1d") ? "aten::upsample_nearest2d" : "aten::upsample_bilinear2d", inputs);
+    Value* row = builder.call(
+        is(node, "aten::upsample_nearest1d") ? "aten::upsample_nearest2d" : "aten::upsample_bilinear2d",
+        inputs);
     node->output()->replaceAllUsesWith(builder.call("aten::squeeze", {row, 2}));
     node->destroy();
   }

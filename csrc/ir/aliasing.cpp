@@ -37,16 +37,16 @@ bool isContainer(const TypePtr& type) {
 }
 
 bool isDropout(Node* node) {
-  return isAnyOf(node,
-                 {"aten::dropout", "aten::feature_dropout", "aten::alpha_dropout", "aten::feature_alpha_dropout"});
+  return isAnyOf(
+      node, {"aten::dropout", "aten::feature_dropout", "aten::alpha_dropout", "aten::feature_alpha_dropout"});
 }
 
 // These can return their input, though their schemas do not say so.
 bool mayReturnInput(Node* node) {
-  return isDropout(node) || isAnyOf(node, {"aten::type_as", "aten::atleast_1d", "aten::atleast_2d",
-                                           "aten::atleast_3d", "aten::einsum", "aten::sum_to_size",
-                                           "aten::_unsafe_view", "aten::to_dense", "aten::conj_physical",
-                                           "aten::_saturate_weight_to_fp16", "prim::data"});
+  return isDropout(node) ||
+         isAnyOf(node, {"aten::type_as", "aten::atleast_1d", "aten::atleast_2d", "aten::atleast_3d",
+                        "aten::einsum", "aten::sum_to_size", "aten::_unsafe_view", "aten::to_dense",
+                        "aten::conj_physical", "aten::_saturate_weight_to_fp16", "prim::data"});
 }
 
 // Arguments that are written, though the schema does not say so.
@@ -56,7 +56,8 @@ std::vector<Value*> hiddenWrites(Node* node) {
     return {node->input(0)};
   }
   Value* mean = argument(node, "running_mean");
-  Value* updates = is(node, "aten::instance_norm") ? argument(node, "use_input_stats") : argument(node, "training");
+  Value* updates =
+      is(node, "aten::instance_norm") ? argument(node, "use_input_stats") : argument(node, "training");
   if (!mean || !updates || torch::jit::constant_as<bool>(updates) == false) return {};
   return {mean, argument(node, "running_var")};
 }
@@ -79,7 +80,8 @@ bool comesFromOutside(Value* value) {
 // Whether `write` can run again on the same `value`.
 bool loopsOver(Node* write, Value* value) {
   for (Node* outer = write->owningBlock()->owningNode(); outer; outer = outer->owningBlock()->owningNode()) {
-    if (outer->kind() == prim::Loop) return value->node()->isBefore(outer) && value->node()->owningBlock() != outer->blocks()[0];
+    if (outer->kind() == prim::Loop)
+      return value->node()->isBefore(outer) && value->node()->owningBlock() != outer->blocks()[0];
   }
   return false;
 }
@@ -172,18 +174,21 @@ void Aliasing::visitOperator(Node* node, const c10::FunctionSchema& schema) {
   std::vector<Write> writes;
   const auto& arguments = schema.arguments();
   const bool undeclared = node->getOperator().aliasAnalysisKind() == c10::AliasAnalysisKind::CONSERVATIVE &&
-                          !node->kind().is_aten() && node->kind().ns() != Symbol::fromQualString("namespaces::quantized");
+                          !node->kind().is_aten() &&
+                          node->kind().ns() != Symbol::fromQualString("namespaces::quantized");
   for (size_t i = 0; i < std::min(arguments.size(), node->inputs().size()); ++i) {
     const c10::AliasInfo* info = arguments[i].alias_info();
     if (!undeclared && !(info && info->isWrite())) continue;
     const bool tensorList = *arguments[i].type() == *c10::ListType::ofTensors();
-    writes.push_back({node, node->input(i), !undeclared && !tensorList && isContainer(node->input(i)->type())});
+    writes.push_back(
+        {node, node->input(i), !undeclared && !tensorList && isContainer(node->input(i)->type())});
     if (writes.back().containerOnly) linkAll(node->inputs().slice(i + 1), {node->input(i)});
   }
   for (Value* target : hiddenWrites(node)) writes.push_back({node, target, false});
 
-  const bool updatesSelf = writes.size() == 1 && writes[0].target == node->input(0) && isTensor(node->input(0)) &&
-                           node->outputs().size() == 1 && schema.returns()[0].alias_info();
+  const bool updatesSelf = writes.size() == 1 && writes[0].target == node->input(0) &&
+                           isTensor(node->input(0)) && node->outputs().size() == 1 &&
+                           schema.returns()[0].alias_info();
   if (updatesSelf && makePrivate(node)) {
     privateWrites_.push_back(writes[0]);
     privateOutputs_.insert(node->output());
@@ -213,8 +218,10 @@ Value* Aliasing::sameTensorAs(Value* value) const {
 
 bool Aliasing::makePrivate(Node* write) {
   Value* target = write->input(0);
-  const Values origins = reach({target}, sources_, [&](Value* from, Value*) { return !privateOutputs_.contains(from); });
-  if (std::ranges::any_of(origins, [&](Value* v) { return comesFromOutside(v) || loopsOver(write, v); })) return false;
+  const Values origins =
+      reach({target}, sources_, [&](Value* from, Value*) { return !privateOutputs_.contains(from); });
+  if (std::ranges::any_of(origins, [&](Value* v) { return comesFromOutside(v) || loopsOver(write, v); }))
+    return false;
 
   std::unordered_set<Value*> same;
   for (Value* value = target; value; value = sameTensorAs(value)) same.insert(value);
@@ -230,8 +237,9 @@ bool Aliasing::makePrivate(Node* write) {
   }
 
   Value* result = write->output();
-  while (pairs_ == QuantPairs::Transparent && soleUser(result) && isQuantPairHalf(soleUser(result)) &&
-         std::ranges::all_of(laterUses, [&](const Use& use) { return dominates(soleUser(result), use.user); })) {
+  while (
+      pairs_ == QuantPairs::Transparent && soleUser(result) && isQuantPairHalf(soleUser(result)) &&
+      std::ranges::all_of(laterUses, [&](const Use& use) { return dominates(soleUser(result), use.user); })) {
     result = soleUser(result)->output();
   }
   for (const Use& use : laterUses) use.user->replaceInput(use.offset, result);
@@ -254,7 +262,8 @@ Aliasing::Values Aliasing::reach(Values seeds, const Edges& edges,
 Aliasing::Values Aliasing::changedBy(const std::vector<Write>& writes, bool stopAtPrivate) const {
   Values tensors, containers;
   for (const Write& write : writes) (write.containerOnly ? containers : tensors).push_back(write.target);
-  tensors = reach(tensors, sources_, [&](Value* from, Value*) { return !stopAtPrivate || !privateOutputs_.contains(from); });
+  tensors = reach(tensors, sources_,
+                  [&](Value* from, Value*) { return !stopAtPrivate || !privateOutputs_.contains(from); });
   tensors = reach(tensors, aliases_);
   containers = reach(containers, sources_, [](Value*, Value* to) { return isContainer(to->type()); });
   tensors.insert(tensors.end(), containers.begin(), containers.end());
@@ -279,7 +288,8 @@ void Aliasing::summarize(Graph& graph) {
     if (!comesFromOutside(value) || !(holdsTensors(value->type()) || isContainer(value->type()))) continue;
     changesOutside_ = true;
     writesOutside |= holdsTensors(value->type());
-    reachesArguments |= holdsTensors(value->type()) && (value->node()->kind() == prim::Param || isReturned(value) || !stored.empty());
+    reachesArguments |= holdsTensors(value->type()) &&
+                        (value->node()->kind() == prim::Param || isReturned(value) || !stored.empty());
     if (value->node()->kind() == prim::GetAttr) stateNames.insert(value->node()->s(attr::name));
   }
   changesOutside_ |= !assignedNames_.empty();
@@ -302,7 +312,8 @@ std::vector<Node*> Aliasing::writersOf(Value* value) const {
   std::vector<Node*> writers;
   for (const Write& write : sharedWrites_) {
     if (write.containerOnly) continue;
-    const bool alsoExternal = external && std::ranges::any_of(reach({write.target}, sources_), comesFromOutside);
+    const bool alsoExternal =
+        external && std::ranges::any_of(reach({write.target}, sources_), comesFromOutside);
     if (alsoExternal || related.contains(write.target)) writers.push_back(write.node);
   }
   return writers;

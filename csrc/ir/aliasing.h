@@ -52,7 +52,8 @@ class Aliasing {
   void linkAll(c10::ArrayRef<Value*> sources, c10::ArrayRef<Value*> aliases);
   bool makePrivate(Node* write);
   Value* sameTensorAs(Value* value) const;
-  Values reach(Values seeds, const Edges& edges, const std::function<bool(Value*, Value*)>& follow = {}) const;
+  Values reach(Values seeds, const Edges& edges,
+               const std::function<bool(Value*, Value*)>& follow = {}) const;
   Values changedBy(const std::vector<Write>& writes, bool stopAtPrivate) const;
   void summarize(Graph& graph);
 

@@ -15,16 +15,19 @@ bool isScriptClass(const TypePtr& type) {
   if (const auto classType = type->cast<c10::ClassType>()) {
     return !classType->name()->qualifiedName().starts_with("__torch__.torch.classes.");
   }
-  return type->kind() == c10::TypeKind::FunctionType || std::ranges::any_of(type->containedTypes(), isScriptClass);
+  return type->kind() == c10::TypeKind::FunctionType ||
+         std::ranges::any_of(type->containedTypes(), isScriptClass);
 }
 
 // A large table that stays in float would otherwise be in memory twice, until its source is dropped.
 at::Tensor copyOnWriteIfLarge(const at::Tensor& tensor) {
   constexpr size_t kLarge = 16 << 20;
   c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
-  const bool plain = c10::impl::cow::is_cow_data_ptr(storage.data_ptr()) || storage.data_ptr().get_context() == storage.data();
+  const bool plain = c10::impl::cow::is_cow_data_ptr(storage.data_ptr()) ||
+                     storage.data_ptr().get_context() == storage.data();
   if (tensor.nbytes() < kLarge || tensor.nbytes() != storage.nbytes() || !plain) return tensor.clone();
-  if (!storage.allocator()) storage.set_allocator(c10::GetCPUAllocator());  // a loaded tensor has none to copy with
+  if (!storage.allocator())
+    storage.set_allocator(c10::GetCPUAllocator());  // a loaded tensor has none to copy with
   return at::_lazy_clone(tensor);
 }
 
@@ -37,7 +40,8 @@ Module emptyModule(const c10::QualifiedName& name, const std::shared_ptr<Unit>& 
 class Assembler {
  public:
   Assembler(Program& program, const AssembleOptions& options)
-      : program_(program), options_(options),
+      : program_(program),
+        options_(options),
         // A unit of its own is freed with the result, where Python's would keep the graphs forever.
         unit_(new Unit, [keep = sourceUnit_](Unit* unit) { delete unit; }) {}
 
@@ -57,7 +61,9 @@ class Assembler {
   // Submodules that are still called, or used as values, are copied whole with their own types.
   void findWholeModules(const Method& method) {
     if (isUsedAsValue(method.graph->inputs()[0])) {
-      fail("method '", method.name, "' hands the root module to code that cannot be inlined, such as a function under @torch.jit.ignore");
+      fail("method '", method.name,
+           "' hands the root module to code that cannot be inlined, such as a function under "
+           "@torch.jit.ignore");
     }
     for (Node* node : allNodes(*method.graph)) {
       if (node->kind() != prim::GetAttr) continue;
@@ -89,7 +95,8 @@ class Assembler {
     const Slot slot{owner._ivalue().get(), name};
     const auto replacement = options_.overrides.find(slot);
     IValue value = replacement == options_.overrides.end() ? owner.attr(name) : replacement->second;
-    if (!options_.shareTensors || program_.state.contains(slot) || value.isObject()) value = copier_.copy(value);
+    if (!options_.shareTensors || program_.state.contains(slot) || value.isObject())
+      value = copier_.copy(value);
     if (value.isModule()) {
       forEachModule(value.toModule(), [](const std::string&, Module module) {
         if (module.hasattr("training")) module.setattr("training", false);
@@ -98,7 +105,8 @@ class Assembler {
     const size_t index = owner.type()->getAttributeSlot(name);
     const TypePtr type = owner.type()->getAttribute(index);
     keepSourceUnitFor(type);
-    target.register_attribute(name, type, value, owner.type()->is_parameter(index), owner.type()->is_buffer(index));
+    target.register_attribute(name, type, value, owner.type()->is_parameter(index),
+                              owner.type()->is_buffer(index));
     return type;
   }
 
@@ -134,7 +142,8 @@ class Assembler {
         continue;
       }
       for (Value* output : node->outputs()) keepSourceUnitFor(output->type());
-      if (node->kind() == prim::Constant && isTensor(node->output()) && !options_.shareTensors) ownConstant(node);
+      if (node->kind() == prim::Constant && isTensor(node->output()) && !options_.shareTensors)
+        ownConstant(node);
     }
   }
 

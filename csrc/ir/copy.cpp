@@ -16,7 +16,8 @@ class ModuleCloner {
     }
 
     const auto known = types_.find(sourceType.get());
-    Module result = known == types_.end() ? Module(*sourceType->name(), unit, true) : Module(unit, known->second);
+    Module result =
+        known == types_.end() ? Module(*sourceType->name(), unit, true) : Module(unit, known->second);
     if (known == types_.end()) {
       types_[sourceType.get()] = result.type();
       pending_.emplace_back(sourceType, result);
@@ -39,7 +40,8 @@ class ModuleCloner {
         method.graph = method.graph->copy();
         inlineFunctionsOfModules(*method.graph);
         method.graph->remapTypes([&](const TypePtr& type) { return remap(type); });
-        method.schema = method.schema.cloneWithRemappedTypes([&](const TypePtr& type) { return remap(type); });
+        method.schema =
+            method.schema.cloneWithRemappedTypes([&](const TypePtr& type) { return remap(type); });
         addMethod(module, method);
       }
     }
@@ -79,7 +81,8 @@ class ModuleCloner {
 
 void ValueCopier::copyTensorsIn(const IValue& value) {
   if (value.isList() || value.isTuple()) {
-    for (const IValue& element : value.isList() ? value.toListRef() : value.toTupleRef().elements().asArrayRef()) {
+    for (const IValue& element :
+         value.isList() ? value.toListRef() : value.toTupleRef().elements().asArrayRef()) {
       copyTensorsIn(element);
     }
   } else if (value.isGenericDict()) {
@@ -93,7 +96,8 @@ void ValueCopier::copyTensorsIn(const IValue& value) {
 
   const at::NoGradGuard noGrad;
   c10::Storage& storage = storages_[tensor.storage().unsafeGetStorageImpl()];
-  if (!storage) storage = at::empty({0}, tensor.options().dtype(at::kByte)).set_(tensor.storage()).clone().storage();
+  if (!storage)
+    storage = at::empty({0}, tensor.options().dtype(at::kByte)).set_(tensor.storage()).clone().storage();
   at::Tensor copy = at::empty({0}, tensor.options());
   copy.set_(storage, tensor.storage_offset(), tensor.sizes(), tensor.strides());
   copies_[value] = copy.requires_grad_(tensor.requires_grad());

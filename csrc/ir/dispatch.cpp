@@ -8,7 +8,9 @@ namespace {
 // Reads the same submodule again, where `module` itself is out of scope.
 Value* readAgain(Builder& builder, Value* module) {
   Node* node = module->node();
-  return node->kind() == prim::GetAttr ? builder.getAttr(readAgain(builder, node->input()), node->s(attr::name)) : module;
+  return node->kind() == prim::GetAttr
+             ? builder.getAttr(readAgain(builder, node->input()), node->s(attr::name))
+             : module;
 }
 
 Value* repeatCall(Builder& builder, Node* call, Value* receiver) {
@@ -31,8 +33,12 @@ Value* callByPosition(Builder& builder, Node* call, Value* container, c10::Array
   return builder
       .select(
           builder.call("aten::lt", {position, first + half}, c10::BoolType::get()),
-          [&](Builder& arm) { return callByPosition(arm, call, container, names.slice(0, half), first, position); },
-          [&](Builder& arm) { return callByPosition(arm, call, container, names.slice(half), first + half, position); })
+          [&](Builder& arm) {
+            return callByPosition(arm, call, container, names.slice(0, half), first, position);
+          },
+          [&](Builder& arm) {
+            return callByPosition(arm, call, container, names.slice(half), first + half, position);
+          })
       ->setType(call->output()->type());
 }
 
@@ -68,13 +74,15 @@ void dispatch(Node* call, StaticValues& statics) {
   if (choice->kind() == prim::If) {
     const auto callFrom = [&](size_t arm) {
       return [&, arm](Builder& inner) {
-        return repeatCall(inner, call, readAgain(inner, choice->blocks()[arm]->outputs()[receiver->offset()]));
+        return repeatCall(inner, call,
+                          readAgain(inner, choice->blocks()[arm]->outputs()[receiver->offset()]));
       };
     };
     result = builder.select(choice->input(), callFrom(0), callFrom(1));
   } else {
     const auto names = childNames(*statics.module(choice->input(0)));
-    result = callByPosition(builder, call, choice->input(0), names, 0, positionOf(builder, choice->input(1), names));
+    result = callByPosition(builder, call, choice->input(0), names, 0,
+                            positionOf(builder, choice->input(1), names));
   }
   call->output()->replaceAllUsesWith(result);
   call->destroy();

@@ -28,7 +28,8 @@ class InlinedSize {
 
   static void check(size_t size) {
     if (size > kMaxInlinedNodes) {
-      fail("the module is too large: with its calls inlined it exceeds the size limit of ", kMaxInlinedNodes, " nodes");
+      fail("the module is too large: with its calls inlined it exceeds the size limit of ", kMaxInlinedNodes,
+           " nodes");
     }
   }
 
@@ -42,7 +43,8 @@ std::string accessPath(Value* module) {
 }
 
 bool isPlainConstant(const IValue& value) {
-  return value.isNone() || value.isBool() || value.isInt() || value.isDouble() || value.isString() || value.isDevice();
+  return value.isNone() || value.isBool() || value.isInt() || value.isDouble() || value.isString() ||
+         value.isDevice();
 }
 
 bool mayBeNone(const Value* value) {
@@ -79,7 +81,8 @@ class Specializer {
 
   // Visits the nodes between `previous` and `end`.
   void visit(Node* previous, Node* end, const Context& context) {
-    if (context.depth > 2 * kMaxNesting) fail("calls and blocks are nested deeper than the limit of ", 2 * kMaxNesting, " levels");
+    if (context.depth > 2 * kMaxNesting)
+      fail("calls and blocks are nested deeper than the limit of ", 2 * kMaxNesting, " levels");
     for (Node* node = previous->next(); node != end;) {
       Node* next = node->next();
       InlinedSize::check(++visited_);
@@ -101,10 +104,12 @@ class Specializer {
     if (inlining_) node->setScope(context.scope);
     if (node->kind() == prim::Constant) return;
     if (node->kind() == prim::If) return visitBranch(node, context);
-    if (node->kind() == prim::CallMethod || node->kind() == prim::CallFunction) return visitCall(node, context);
+    if (node->kind() == prim::CallMethod || node->kind() == prim::CallFunction)
+      return visitCall(node, context);
     if (node->kind() == prim::fork) return visitFork(node, context);
     for (Block* block : node->blocks()) visit(block, context);
-    if (inlining_ && node->kind() == prim::GetAttr && !isModule(node->output()) && statics_.module(node->input())) {
+    if (inlining_ && node->kind() == prim::GetAttr && !isModule(node->output()) &&
+        statics_.module(node->input())) {
       node->setScope(scopeFor(accessPath(node->input())));  // so that a weight names its layer
     }
     if (!forwardKnownValues(node, context)) foldPlainOutputs(node);
@@ -121,7 +126,9 @@ class Specializer {
       Value* first = node->blocks()[0]->outputs()[i];
       Value* second = node->blocks()[1]->outputs()[i];
       // The arm that gives no value raises, or is not read.
-      Value* only = first->node()->kind() == prim::Uninitialized ? second : second->node()->kind() == prim::Uninitialized ? first : nullptr;
+      Value* only = first->node()->kind() == prim::Uninitialized    ? second
+                    : second->node()->kind() == prim::Uninitialized ? first
+                                                                    : nullptr;
       if (only && dominates(only->node(), node) && only->type()->isSubtypeOf(*node->output(i)->type())) {
         node->output(i)->replaceAllUsesWith(only);
         continue;
@@ -130,7 +137,8 @@ class Specializer {
       const auto constant = known(first);
       if (first == second) {
         node->output(i)->replaceAllUsesWith(first);
-      } else if (constant && isPlainConstant(*constant) && statics_.identity(first) == statics_.identity(second)) {
+      } else if (constant && isPlainConstant(*constant) &&
+                 statics_.identity(first) == statics_.identity(second)) {
         node->output(i)->replaceAllUsesWith(Builder::before(node).constant(*constant));
       }
     }
@@ -186,7 +194,9 @@ class Specializer {
     });
   }
 
-  std::optional<IValue> known(Value* value) { return statics_.isLate(value) ? std::nullopt : statics_.get(value); }
+  std::optional<IValue> known(Value* value) {
+    return statics_.isLate(value) ? std::nullopt : statics_.get(value);
+  }
 
   bool forwardKnownValues(Node* node, const Context& context) {
     if (node->kind() == prim::unchecked_cast && node->input()->type()->isSubtypeOf(*node->output()->type())) {
@@ -204,7 +214,8 @@ class Specializer {
     if (forwardTupleElements(node)) return true;
     if (!isAnyOf(node, {"aten::__is__", "aten::__isnot__"})) return false;
     const auto same = isSameObject(node->input(0), node->input(1), context);
-    if (same) node->output()->replaceAllUsesWith(Builder::before(node).constant(*same == is(node, "aten::__is__")));
+    if (same)
+      node->output()->replaceAllUsesWith(Builder::before(node).constant(*same == is(node, "aten::__is__")));
     return same.has_value();
   }
 
@@ -220,7 +231,8 @@ class Specializer {
     for (Value* output : node->outputs()) {
       if (!output->hasUses() || isTensor(output) || isModule(output) || !statics_.isStatic(output)) continue;
       const auto value = known(output);
-      if (value && isPlainConstant(*value)) output->replaceAllUsesWith(Builder::before(node).constant(*value));
+      if (value && isPlainConstant(*value))
+        output->replaceAllUsesWith(Builder::before(node).constant(*value));
     }
   }
 

@@ -29,7 +29,8 @@ bool wouldGrowFile(Value* value, StaticValues& statics) {
     pending.pop_back();
     if (!seen.insert(next).second) continue;
     if (next->node()->kind() == prim::GetAttr || next->node()->kind() == prim::Constant) {
-      if (const auto tensor = statics.tensor(next); tensor && !tensor->is_sparse()) sourceBytes += tensor->nbytes();
+      if (const auto tensor = statics.tensor(next); tensor && !tensor->is_sparse())
+        sourceBytes += tensor->nbytes();
     } else {
       pending.insert(pending.end(), next->node()->inputs().begin(), next->node()->inputs().end());
     }

@@ -75,7 +75,8 @@ torch::jit::GraphFunction* calleeOf(Node* call) {
 bool callsFunction(Node* call, std::string_view qualifiedName) {
   if (call->kind() != prim::CallFunction) return false;
   std::string name;
-  for (const auto& atom : call->input(0)->type()->expectRef<c10::FunctionType>().function()->qualname().atoms()) {
+  for (const auto& atom :
+       call->input(0)->type()->expectRef<c10::FunctionType>().function()->qualname().atoms()) {
     if (atom != "__torch__" && !atom.starts_with("___torch_mangle_")) name = joinPath(name, atom);
   }
   return name == qualifiedName;
@@ -106,7 +107,8 @@ std::string describePath(const std::string& path) {
 
 void keepBranch(Node* branch, Block* arm) {
   while (arm->nodes().begin() != arm->nodes().end()) arm->nodes().front()->moveBefore(branch);
-  for (size_t i = 0; i < branch->outputs().size(); ++i) branch->output(i)->replaceAllUsesWith(arm->outputs()[i]);
+  for (size_t i = 0; i < branch->outputs().size(); ++i)
+    branch->output(i)->replaceAllUsesWith(arm->outputs()[i]);
   branch->destroy();
 }
 
@@ -129,7 +131,8 @@ bool forwardTupleElements(Node* reader) {
   if (reader->kind() != prim::TupleUnpack && reader->kind() != prim::TupleIndex) return false;
   Node* tuple = reader->input(0)->node();
   if (tuple->kind() != prim::TupleConstruct) return false;
-  const auto first = reader->kind() == prim::TupleIndex ? torch::jit::constant_as<int64_t>(reader->input(1)) : 0;
+  const auto first =
+      reader->kind() == prim::TupleIndex ? torch::jit::constant_as<int64_t>(reader->input(1)) : 0;
   if (!first || *first < 0 || *first >= std::ssize(tuple->inputs())) return false;
   for (Value* output : reader->outputs()) output->replaceAllUsesWith(tuple->input(*first + output->offset()));
   return true;

@@ -10,12 +10,14 @@ constexpr size_t kMaxModuleDepth = 200;
 
 void visitModules(const std::string& path, const Module& module, size_t depth,
                   const std::function<void(const std::string&, const Module&)>& visit) {
-  if (depth > kMaxModuleDepth) fail("submodules are nested deeper than the limit of ", kMaxModuleDepth, " levels");
+  if (depth > kMaxModuleDepth)
+    fail("submodules are nested deeper than the limit of ", kMaxModuleDepth, " levels");
   visit(path, module);
   const auto type = module.type();
   for (size_t slot = 0; slot < type->numAttributes(); ++slot) {
     const IValue value = slotValue(module, slot);
-    if (value.isModule()) visitModules(joinPath(path, type->getAttributeName(slot)), value.toModule(), depth + 1, visit);
+    if (value.isModule())
+      visitModules(joinPath(path, type->getAttributeName(slot)), value.toModule(), depth + 1, visit);
   }
 }
 
@@ -40,7 +42,8 @@ std::vector<Method> methodsOf(const c10::ClassType& type) {
   const auto add = [&](const std::vector<torch::jit::Function*>& functions, Method::Kind kind) {
     for (torch::jit::Function* function : functions) {
       function->ensure_defined();
-      methods.push_back({function->name(), torch::jit::toGraphFunction(*function).graph(), function->getSchema(), kind});
+      methods.push_back(
+          {function->name(), torch::jit::toGraphFunction(*function).graph(), function->getSchema(), kind});
     }
   };
   add(type.methods(), Method::Kind::Plain);
@@ -110,7 +113,9 @@ void forEachModule(const Module& root, const std::function<void(const std::strin
   visitModules("", root, 0, visit);
 }
 
-void forEachSlot(const Module& root, const std::function<void(const std::string&, const Module&, const Slot&, const IValue&)>& visit) {
+void forEachSlot(
+    const Module& root,
+    const std::function<void(const std::string&, const Module&, const Slot&, const IValue&)>& visit) {
   forEachModule(root, [&](const std::string& path, const Module& module) {
     const auto type = module.type();
     for (size_t i = 0; i < type->numAttributes(); ++i) {

@@ -22,7 +22,8 @@ using Slot = std::pair<const c10::ivalue::Object*, std::string>;
 struct Program {
   // Copies the graphs of the root's methods and hooks.
   explicit Program(const Module& module);
-  Program(Module module, std::vector<Method> graphs) : source(std::move(module)), methods(std::move(graphs)) {}
+  Program(Module module, std::vector<Method> graphs)
+      : source(std::move(module)), methods(std::move(graphs)) {}
 
   Method& method(const std::string& name);
 
@@ -60,7 +61,9 @@ void requireMethod(const Module& module, const std::string& name);
 void forEachModule(const Module& root, const std::function<void(const std::string&, const Module&)>& visit);
 
 // Calls `visit(path, owner, slot, value)` for each attribute of the root and all below it.
-void forEachSlot(const Module& root, const std::function<void(const std::string&, const Module&, const Slot&, const IValue&)>& visit);
+void forEachSlot(
+    const Module& root,
+    const std::function<void(const std::string&, const Module&, const Slot&, const IValue&)>& visit);
 
 // The attribute's value, or None if the type declares a slot that the instance lacks.
 IValue slotValue(const Module& module, size_t slot);

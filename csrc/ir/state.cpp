@@ -12,7 +12,8 @@ void collectAssignments(Graph& graph, std::set<Graph*>& seen, Assignments& assig
   for (Node* node : allNodes(graph)) {
     if (node->kind() == prim::SetAttr) assignments.emplace(node->input(0)->type().get(), node->s(attr::name));
     if (node->kind() == prim::fork) collectAssignments(*node->g(attr::Subgraph), seen, assignments);
-    if (node->kind() == prim::CallFunction && calleeOf(node)) collectAssignments(*calleeOf(node)->graph(), seen, assignments);
+    if (node->kind() == prim::CallFunction && calleeOf(node))
+      collectAssignments(*calleeOf(node)->graph(), seen, assignments);
   }
 }
 
@@ -25,7 +26,8 @@ void addSlotsSharingStorage(const Module& root, std::set<Slot>& state) {
   forEachSlot(root, [&](const std::string&, const Module&, const Slot& slot, const IValue& value) {
     std::set<const void*> own;
     collectStorage(value, own);
-    if (std::ranges::any_of(own, [&](const void* storage) { return changing.contains(storage); })) state.insert(slot);
+    if (std::ranges::any_of(own, [&](const void* storage) { return changing.contains(storage); }))
+      state.insert(slot);
   });
 }
 
@@ -89,9 +91,12 @@ void findState(Program& program) {
         state.insert(slot);
       } else if (const auto child = moduleAt(node->output(), program.source)) {
         if (!isUsedAsValue(node->output())) continue;
-        forEachSlot(*child, [&](const std::string&, const Module&, const Slot& inner, const IValue&) { state.insert(inner); });
+        forEachSlot(*child, [&](const std::string&, const Module&, const Slot& inner, const IValue&) {
+          state.insert(inner);
+        });
       } else if (aliasing.isWritten(node->output()) ||
-                 (aliasing.isStored(node->output()) && !node->output()->type()->isSubtypeOf(*c10::NumberType::get()))) {
+                 (aliasing.isStored(node->output()) &&
+                  !node->output()->type()->isSubtypeOf(*c10::NumberType::get()))) {
         state.insert(slot);
       }
     }

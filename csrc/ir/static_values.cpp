@@ -31,16 +31,18 @@ bool isImmutable(const TypePtr& type) {
 }
 
 bool isStructural(Node* node) {
-  return isAnyOf(node, {"prim::ListConstruct", "prim::TupleConstruct", "prim::ListUnpack", "prim::TupleUnpack",
-                        "prim::unchecked_cast"});
+  return isAnyOf(node, {"prim::ListConstruct", "prim::TupleConstruct", "prim::ListUnpack",
+                        "prim::TupleUnpack", "prim::unchecked_cast"});
 }
 
 // Whether the node gives the same result at every call, and does nothing else.
 bool isPure(Node* node) {
   if (isStructural(node)) return true;
-  if (!node->blocks().empty() || node->hasSideEffects() || !node->maybeSchema() || isInPlace(node)) return false;
+  if (!node->blocks().empty() || node->hasSideEffects() || !node->maybeSchema() || isInPlace(node))
+    return false;
   const std::string_view name = node->kind().toQualString();
-  const bool stock = name.starts_with("aten::") || name.starts_with("prim::") || name.starts_with("quantized::");
+  const bool stock =
+      name.starts_with("aten::") || name.starts_with("prim::") || name.starts_with("quantized::");
   const bool uninitialized = name.find("empty") != std::string_view::npos;
   // Without arguments it reads a global, such as the grad mode. Dequantize must stay for lowering to see.
   const bool readsWorld = node->inputs().empty() || name.find("autocast") != std::string_view::npos ||
@@ -117,7 +119,8 @@ const std::optional<StaticValues::Facts>& StaticValues::facts(Value* value) {
 
 std::optional<StaticValues::Facts> StaticValues::derive(Value* value) {
   Node* node = value->node();
-  if (value == value->owningGraph()->inputs()[0] && isModule(value)) return Facts{intern(program_.source._ivalue())};
+  if (value == value->owningGraph()->inputs()[0] && isModule(value))
+    return Facts{intern(program_.source._ivalue())};
   if (node->kind() == prim::Constant) {
     if (value->type()->kind() == c10::TypeKind::FunctionType) return std::nullopt;
     return Facts{intern(*torch::jit::toIValue(value))};
@@ -127,7 +130,8 @@ std::optional<StaticValues::Facts> StaticValues::derive(Value* value) {
   if (trust_ == Trust::ImmutableOnly && !isImmutable(value->type())) return std::nullopt;
 
   Facts result{.deferred = node->hasAttribute(deferredMark())};
-  std::string description = c10::str(node->kind().toQualString(), " ", value->offset(), " ", value->type()->str());
+  std::string description =
+      c10::str(node->kind().toQualString(), " ", value->offset(), " ", value->type()->str());
   if (node->hasAttribute(attr::name)) description += node->s(attr::name);
   for (Value* input : node->inputs()) {
     const auto& known = facts(input);
@@ -138,7 +142,9 @@ std::optional<StaticValues::Facts> StaticValues::derive(Value* value) {
   }
   if (!node->hasAttribute(deferredMark()) && !isPure(node)) return std::nullopt;
   // A late tensor may get other values, but keeps its shape and dtype.
-  result.late &= !isAnyOf(node, {"aten::size", "aten::dim", "aten::numel", "prim::dtype", "prim::device", "prim::is_nested", "prim::is_cuda", "aten::len", "aten::is_floating_point", "aten::__is__", "aten::__isnot__"});
+  result.late &= !isAnyOf(
+      node, {"aten::size", "aten::dim", "aten::numel", "prim::dtype", "prim::device", "prim::is_nested",
+             "prim::is_cuda", "aten::len", "aten::is_floating_point", "aten::__is__", "aten::__isnot__"});
   result.identity = intern(description);
   return result;
 }
@@ -205,7 +211,8 @@ std::optional<IValue> StaticValues::get(Value* value) {
 
 std::optional<at::Tensor> StaticValues::tensor(Value* value) {
   const auto known = get(value);
-  return known && known->isTensor() && known->toTensor().defined() ? std::optional(known->toTensor()) : std::nullopt;
+  return known && known->isTensor() && known->toTensor().defined() ? std::optional(known->toTensor())
+                                                                   : std::nullopt;
 }
 
 std::optional<double> StaticValues::number(Value* value) {

@@ -34,7 +34,9 @@ std::optional<BagCall> readFunctionCall(Builder& builder, Node* call) {
   if ((mode != "sum" && mode != "mean") || pads || !call->input(4)->mustBeNone()) return std::nullopt;
   Value* includesLast = call->input(10);
   if (constant_as<bool>(includesLast) != false) {  // which 2-D indices, one bag a row, overrule
-    includesLast = builder.script("def f(flag: bool, indices: Tensor):\n    return flag & (indices.dim() == 1)", {includesLast, call->input(1)});
+    includesLast =
+        builder.script("def f(flag: bool, indices: Tensor):\n    return flag & (indices.dim() == 1)",
+                       {includesLast, call->input(1)});
   }
   return BagCall{call->input(1), call->input(3), call->input(9), includesLast, mode == "mean"};
 }
@@ -43,7 +45,8 @@ std::optional<BagCall> readOp(Node* node) {
   const auto mode = constant_as<int64_t>(node->input(4));
   Value* padding = argument(node, "padding_idx");
   const bool pads = padding && !padding->mustBeNone() && constant_as<int64_t>(padding) != -1;
-  if ((mode != 0 && mode != 1) || pads || std::ranges::any_of(node->outputs().slice(1), &Value::hasUses)) return std::nullopt;
+  if ((mode != 0 && mode != 1) || pads || std::ranges::any_of(node->outputs().slice(1), &Value::hasUses))
+    return std::nullopt;
   return BagCall{node->input(1), node->input(2), node->input(6), node->input(7), mode == 1};
 }
 
@@ -57,23 +60,28 @@ Value* insertRowwisePack(Builder& builder, Value* table, int bits) {
 }
 
 std::string bagKernel(int bits, bool rowwise) {
-  return c10::str("quantized::embedding_bag_", bits == 4 ? "4bit" : "byte", rowwise ? "_rowwise_offsets" : "");
+  return c10::str("quantized::embedding_bag_", bits == 4 ? "4bit" : "byte",
+                  rowwise ? "_rowwise_offsets" : "");
 }
 
 Value* insertBag(Builder& builder, const std::string& kernel, Value* packed, const BagCall& call) {
-  Value* sums = builder.call(kernel, {packed, contiguous(builder, call.indices), contiguous(builder, call.offsets), false, 0, false,
-                                      contiguous(builder, call.sampleWeights), IValue(), call.includesLastOffset});
-  return call.mean ? builder.script(kMean, {sums, call.indices, call.offsets, call.includesLastOffset}) : sums;
+  Value* sums = builder.call(
+      kernel, {packed, contiguous(builder, call.indices), contiguous(builder, call.offsets), false, 0, false,
+               contiguous(builder, call.sampleWeights), IValue(), call.includesLastOffset});
+  return call.mean ? builder.script(kMean, {sums, call.indices, call.offsets, call.includesLastOffset})
+                   : sums;
 }
 
 void replaceBag(const Use& use, Value* table, int bits) {
   Node* node = use.user;
   Builder builder = Builder::before(node);
   std::optional<BagCall> call;
-  if (callsFunction(node, "torch.nn.functional.embedding_bag") && use.offset == 2) call = readFunctionCall(builder, node);
+  if (callsFunction(node, "torch.nn.functional.embedding_bag") && use.offset == 2)
+    call = readFunctionCall(builder, node);
   if (is(node, "aten::embedding_bag") && use.offset == 0) call = readOp(node);
   if (!call) return;
-  node->output(0)->replaceAllUsesWith(insertBag(builder, bagKernel(bits, true), insertRowwisePack(builder, table, bits), *call));
+  node->output(0)->replaceAllUsesWith(
+      insertBag(builder, bagKernel(bits, true), insertRowwisePack(builder, table, bits), *call));
   node->destroy();
 }
 

@@ -9,14 +9,16 @@ namespace {
 
 Value* pack(Builder& builder, Value* weight, Value* bias) {
   const TypePtr type = packedType("quantized.LinearPackedParamsBase");
-  if (Value* quantized = dequantizedFrom(weight)) return builder.call("quantized::linear_prepack", {quantized, bias}, type);
+  if (Value* quantized = dequantizedFrom(weight))
+    return builder.call("quantized::linear_prepack", {quantized, bias}, type);
   return builder.call("quantized::linear_prepack_fp16", {floatWeight(weight), bias}, type);
 }
 
 // The recurrent kernels want a tensor, also where the layer has no bias.
 Value* biasOrZeros(Builder& builder, Value* bias, Value* weight, StaticValues& statics) {
   if (bias && !statics.get(bias)->isNone()) return ownCopy(builder, bias, statics);
-  return builder.script("def f(weight: Tensor):\n    return weight.new_zeros([weight.size(0)])", {floatWeight(weight)});
+  return builder.script("def f(weight: Tensor):\n    return weight.new_zeros([weight.size(0)])",
+                        {floatWeight(weight)});
 }
 
 // `reduceRange` is null for float16.
@@ -28,12 +30,14 @@ Value* packRecurrent(Builder& builder, Node* node, Value* reduceRange, StaticVal
   for (size_t first = 0; first < weights.size(); first += 2) {
     std::vector<Operand> inputs, biases;
     for (const Use& use : {weights[first], weights[first + 1]}) {
-      Value* bias = biasOrZeros(builder, hasBiases ? use.user->input(use.offset + 2) : nullptr, valueOf(use), statics);
+      Value* bias =
+          biasOrZeros(builder, hasBiases ? use.user->input(use.offset + 2) : nullptr, valueOf(use), statics);
       inputs.emplace_back(pack(builder, valueOf(use), bias));
       biases.emplace_back(bias);
     }
     if (reduceRange) inputs.insert(inputs.end(), {biases[0], biases[1], reduceRange});
-    cells.push_back(builder.call(c10::str("quantized::make_quantized_cell_params_", reduceRange ? "dynamic" : "fp16"), inputs, type));
+    cells.push_back(builder.call(
+        c10::str("quantized::make_quantized_cell_params_", reduceRange ? "dynamic" : "fp16"), inputs, type));
   }
   return builder.list(type, cells);
 }
@@ -51,7 +55,8 @@ Lowered lowerDynamic(Builder& builder, Node* node, StaticValues& statics) {
     const std::string kernel = choice ? "quantized::linear_dynamic" : "quantized::linear_dynamic_fp16";
     Value* packed = pack(builder, node->input(1), ownCopy(builder, node->input(2), statics));
     return {kernel, precision, {runLinear(builder, inputs[0].value, [&](Value* input) {
-              return choice ? builder.call(kernel, {input, packed, choice->input(1)}) : builder.call(kernel, {input, packed});
+              return choice ? builder.call(kernel, {input, packed, choice->input(1)})
+                            : builder.call(kernel, {input, packed});
             })}};
   }
   if (op.family == Family::Cell) {
@@ -62,9 +67,11 @@ Lowered lowerDynamic(Builder& builder, Node* node, StaticValues& statics) {
   } else {
     inputs[op.weights[0]] = packRecurrent(builder, node, choice ? choice->input(1) : nullptr, statics);
     inputs[op.weights[0] + 1] = true;  // has_biases
-    if (op.kernel == "aten::quantized_lstm") inputs.insert(inputs.end(), {choice ? at::kQInt8 : at::kHalf, true});
+    if (op.kernel == "aten::quantized_lstm")
+      inputs.insert(inputs.end(), {choice ? at::kQInt8 : at::kHalf, true});
   }
-  Node* kernel = builder.node(op.kernel, inputs, std::vector<TypePtr>(node->outputs().size(), c10::TensorType::get()));
+  Node* kernel =
+      builder.node(op.kernel, inputs, std::vector<TypePtr>(node->outputs().size(), c10::TensorType::get()));
   return {std::string(op.kernel), precision, kernel->outputs().vec()};
 }
 

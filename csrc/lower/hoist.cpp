@@ -26,7 +26,9 @@ class Hoister {
 
   void run() {
     const auto nodes = allNodes(*method_.graph);
-    const auto isStatic = [&](Node* node) { return !node->outputs().empty() && statics_.isStatic(node->output(0)); };
+    const auto isStatic = [&](Node* node) {
+      return !node->outputs().empty() && statics_.isStatic(node->output(0));
+    };
     std::vector<Node*> staticNodes;
     std::vector<Use> uses;
     for (Node* node : nodes) {
@@ -34,7 +36,8 @@ class Hoister {
       staticNodes.push_back(node);
       for (Value* output : node->outputs()) {
         if (!statics_.isDeferred(output)) continue;
-        std::ranges::copy_if(output->uses(), std::back_inserter(uses), [&](const Use& use) { return !isStatic(use.user); });
+        std::ranges::copy_if(output->uses(), std::back_inserter(uses),
+                             [&](const Use& use) { return !isStatic(use.user); });
       }
     }
     for (const Use& use : uses) use.user->replaceInput(use.offset, read(use));
@@ -48,9 +51,12 @@ class Hoister {
     std::string& attribute = attributes_[*statics_.identity(value)];
     if (attribute.empty()) {
       attribute = c10::str(method_.name, "_", attributes_.size());
-      holder_.register_attribute(attribute, optional ? TypePtr(c10::OptionalType::create(value->type())) : value->type(), blank(value->type()));
+      holder_.register_attribute(attribute,
+                                 optional ? TypePtr(c10::OptionalType::create(value->type())) : value->type(),
+                                 blank(value->type()));
       Value* result = compute(value);
-      once_.setAttr(once_.readPath(name_), attribute, isTensor(result) ? once_.call("aten::detach", {result}) : result);
+      once_.setAttr(once_.readPath(name_), attribute,
+                    isTensor(result) ? once_.call("aten::detach", {result}) : result);
     }
     Builder builder = Builder::before(use.user);
     Value* stored = builder.readPath(joinPath(name_, attribute));
@@ -63,7 +69,8 @@ class Hoister {
     if (!copy) {
       std::unordered_map<Value*, Value*> inputs;
       for (Value* input : value->node()->inputs()) inputs[input] = compute(input);
-      copy = once_.insert(once_.readPath("")->owningGraph()->createClone(value->node(), [&](Value* input) { return inputs.at(input); }));
+      copy = once_.insert(once_.readPath("")->owningGraph()->createClone(
+          value->node(), [&](Value* input) { return inputs.at(input); }));
     }
     return copy->output(value->offset());
   }
@@ -95,7 +102,9 @@ std::set<const void*> storageReadBy(Graph& graph, const Module& root) {
     if (!value.isModule()) {
       collectStorage(value, storage);
     } else if (isUsedAsValue(node->output())) {
-      forEachSlot(value.toModule(), [&](const std::string&, const Module&, const Slot&, const IValue& inner) { collectStorage(inner, storage); });
+      forEachSlot(value.toModule(), [&](const std::string&, const Module&, const Slot&, const IValue& inner) {
+        collectStorage(inner, storage);
+      });
     }
   }
   return storage;

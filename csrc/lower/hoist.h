@@ -9,7 +9,8 @@
 
 namespace jitquant {
 
-// The program has one method, which is lowered; `once` builds in quantize_m. `holder` is the root's attribute `name`.
+// The program has one method, which is lowered; `once` builds in quantize_m. `holder` is the root's attribute
+// `name`.
 void hoistDeferred(const Program& program, Builder& once, Module& holder, const std::string& name);
 
 // The storages of the attributes that a flat graph reads.

@@ -3,6 +3,7 @@
 #include <torch/custom_class.h>
 
 #include "lower/bags.h"
+#include "lower/batch.h"
 #include "lower/transposed.h"
 #include "ops/guards.h"
 #include "ops/table.h"
@@ -29,16 +30,19 @@ Value* safeWhen(Builder& builder, const Op& op, const StaticCall& call, StaticVa
     return builder.script("def f(x: Tensor):\n    return x.numel() > 0", {call.inputs[0]});
   }
   if (op.kernel != "quantized::add") return nullptr;
-  Value* fits = builder.script(kScalesFit, {scaleOf(builder, call.inputs[0], statics), scaleOf(builder, call.inputs[1], statics), call.scale});
+  Value* fits = builder.script(kScalesFit, {scaleOf(builder, call.inputs[0], statics),
+                                            scaleOf(builder, call.inputs[1], statics), call.scale});
   return statics.number(fits) == 1 ? nullptr : fits;
 }
 
 Value* runInFloat(Builder& builder, Node* node, const StaticCall& call) {
   std::vector<Operand> inputs;
-  for (size_t i = 0; i < node->inputs().size(); ++i) inputs.emplace_back(call.inputs[i] ? insertDequantize(builder, call.inputs[i]) : node->input(i));
+  for (size_t i = 0; i < node->inputs().size(); ++i)
+    inputs.emplace_back(call.inputs[i] ? insertDequantize(builder, call.inputs[i]) : node->input(i));
   Value* result = builder.call(node->kind().toQualString(), inputs);
   if (call.relu) result = builder.call("aten::relu", {result});
-  return insertQuantize(builder, result, {call.scale, call.zeroPoint, nullptr, builder.constant(at::kQUInt8)});
+  return insertQuantize(builder, result,
+                        {call.scale, call.zeroPoint, nullptr, builder.constant(at::kQUInt8)});
 }
 
 }  // namespace
@@ -47,21 +51,12 @@ TypePtr packedType(const std::string& name) {
   return torch::getCustomClass("__torch__.torch.classes." + name);
 }
 
-Value* withBatchDimension(Builder& builder, Value* input, int64_t rank, const std::function<Value*(Value*)>& kernel) {
-  Value* unbatched = builder.call("aten::lt", {builder.call("aten::dim", {input}, c10::IntType::get()), rank}, c10::BoolType::get());
-  const auto ifUnbatched = [&](const char* source, Value* value) {
-    return builder.select(unbatched, [&](Builder& arm) { return arm.script(source, {value}); }, [&](Builder&) { return value; })
-        ->setType(c10::TensorType::get());
-  };
-  // Contiguous, since a channels-last tensor gets a stride that pools misread when its batch comes back.
-  return ifUnbatched("def f(y: Tensor):\n    return y.squeeze(0).contiguous()", kernel(ifUnbatched("def f(x: Tensor):\n    return x.unsqueeze(0)", input)));
-}
-
 Value* runLinear(Builder& builder, Value* input, const std::function<Value*(Value*)>& kernel) {
   Value* result = withBatchDimension(builder, input, 2, kernel);
   if (!engineIs(at::QEngine::ONEDNN)) return result;
   // It merges the leading dimensions of an empty input.
-  return builder.script("def f(y: Tensor, x: Tensor):\n    return y.view(x.size()[:-1] + [y.size(-1)])", {result, input});
+  return builder.script("def f(y: Tensor, x: Tensor):\n    return y.view(x.size()[:-1] + [y.size(-1)])",
+                        {result, input});
 }
 
 Value* ownCopy(Builder& builder, Value* bias, StaticValues& statics) {
@@ -74,25 +69,33 @@ Lowered lowerTable(Builder& builder, Node* node, StaticValues& statics) {
   Node* quantize = pairQuantize(node->input(0));
   const int bits = statics.number(quantize->inputs().back()) == static_cast<int>(at::kQUInt4x2) ? 4 : 8;
   const Precision precision = bits == 4 ? Precision::Table4 : Precision::Table8;
-  const bool isBag = opOf(node)->family == Family::Bag, rowwise = usesRowExtremes(quantize) && (isBag || bits == 4);
+  const bool isBag = opOf(node)->family == Family::Bag,
+             rowwise = usesRowExtremes(quantize) && (isBag || bits == 4);
   Value* packed = rowwise ? insertRowwisePack(builder, quantize->input(0), bits)
-                          : builder.call("quantized::embedding_bag_prepack", {quantize->output()}, packedType("quantized.EmbeddingPackedParamsBase"));
+                          : builder.call("quantized::embedding_bag_prepack", {quantize->output()},
+                                         packedType("quantized.EmbeddingPackedParamsBase"));
   if (isBag) {
-    const BagCall call{node->input(1), node->input(2), node->input(6), node->input(7), statics.number(node->input(4)) == 1};
-    return {bagKernel(bits, rowwise), precision, {insertBag(builder, bagKernel(bits, rowwise), packed, call)}};
+    const BagCall call{node->input(1), node->input(2), node->input(6), node->input(7),
+                       statics.number(node->input(4)) == 1};
+    return {
+        bagKernel(bits, rowwise), precision, {insertBag(builder, bagKernel(bits, rowwise), packed, call)}};
   }
   const std::string kernel = rowwise ? bagKernel(bits, true) : "quantized::embedding_byte";
   const int64_t width = statics.tensor(quantize->input(0))->size(1);
-  Value* flat = builder.script("def f(indices: Tensor):\n    return indices.reshape([-1]).contiguous()", {node->input(1)});
+  Value* flat = builder.script("def f(indices: Tensor):\n    return indices.reshape([-1]).contiguous()",
+                               {node->input(1)});
   Value* found = nullptr;
   if (rowwise) {  // each index is a bag of its own
-    Value* offsets = builder.script("def f(flat: Tensor):\n    return torch.arange(flat.numel(), dtype=flat.dtype)", {flat});
-    found = insertBag(builder, kernel, packed, {flat, offsets, builder.constant(IValue()), builder.constant(false), false});
+    Value* offsets = builder.script(
+        "def f(flat: Tensor):\n    return torch.arange(flat.numel(), dtype=flat.dtype)", {flat});
+    found = insertBag(builder, kernel, packed,
+                      {flat, offsets, builder.constant(IValue()), builder.constant(false), false});
   } else {
     found = builder.call(kernel, {packed, flat, false});
   }
-  Value* rows = builder.script("def f(rows: Tensor, indices: Tensor, width: int):\n    return rows.view(indices.size() + [width])",
-                               {found, node->input(1), width});
+  Value* rows = builder.script(
+      "def f(rows: Tensor, indices: Tensor, width: int):\n    return rows.view(indices.size() + [width])",
+      {found, node->input(1), width});
   return {kernel, precision, {rows}};
 }
 
@@ -117,10 +120,16 @@ Lowered lowerWeighted(Builder& builder, Node* node, const StaticCall& call, Stat
   Value* packed = builder.call(name + "_prepack", packing, packedType(type));
   packed->node()->s_(attr::name, call.packing);
   const std::string kernel = name + (call.relu && fusesRelu ? "_relu" : "");
-  const auto run = [&](Value* input) { return builder.call(kernel, {input, packed, call.scale, call.zeroPoint}); };
-  Value* result = !conv ? runLinear(builder, call.inputs[0], run) : conv->batched ? run(call.inputs[0]) : withBatchDimension(builder, call.inputs[0], conv->dims + 2, run);
-  if (conv && reachesDirectKernel(*conv)) result = builder.call("aten::narrow", {result, -3, 0, conv->outputChannels});
-  return {kernel, Precision::Static, {call.relu && !fusesRelu ? builder.call("aten::relu", {result}) : result}};
+  const auto run = [&](Value* input) {
+    return builder.call(kernel, {input, packed, call.scale, call.zeroPoint});
+  };
+  Value* result = !conv           ? runLinear(builder, call.inputs[0], run)
+                  : conv->batched ? run(call.inputs[0])
+                                  : withBatchDimension(builder, call.inputs[0], conv->dims + 2, run);
+  if (conv && reachesDirectKernel(*conv))
+    result = builder.call("aten::narrow", {result, -3, 0, conv->outputChannels});
+  return {
+      kernel, Precision::Static, {call.relu && !fusesRelu ? builder.call("aten::relu", {result}) : result}};
 }
 
 Lowered lowerObserved(Builder& builder, Node* node, const StaticCall& call, StaticValues& statics) {
@@ -129,14 +138,20 @@ Lowered lowerObserved(Builder& builder, Node* node, const StaticCall& call, Stat
   const auto run = [&](Builder& here) {
     std::vector<Operand> inputs;
     for (int position : op.kernelArguments) {
-      Value* input = position == kOutputScale ? call.scale : position == kOutputZeroPoint ? call.zeroPoint : call.inputs[position];
-      if (position == 0 && op.denseInput) input = here.call("aten::contiguous", {input, c10::MemoryFormat::Contiguous});
+      Value* input = position == kOutputScale       ? call.scale
+                     : position == kOutputZeroPoint ? call.zeroPoint
+                                                    : call.inputs[position];
+      if (position == 0 && op.denseInput)
+        input = here.call("aten::contiguous", {input, c10::MemoryFormat::Contiguous});
       inputs.emplace_back(input ? input : node->input(position));
     }
     return here.call(kernel, inputs);
   };
   Value* safe = safeWhen(builder, op, call, statics);
-  return {kernel, Precision::Static, {safe ? builder.select(safe, run, [&](Builder& arm) { return runInFloat(arm, node, call); }) : run(builder)}};
+  return {kernel,
+          Precision::Static,
+          {safe ? builder.select(safe, run, [&](Builder& arm) { return runInFloat(arm, node, call); })
+                : run(builder)}};
 }
 
 }  // namespace jitquant

@@ -28,9 +28,7 @@ Lowered lowerTable(Builder& builder, Node* node, StaticValues& statics);
 Lowered lowerWeighted(Builder& builder, Node* node, const StaticCall& call, StaticValues& statics);
 Lowered lowerObserved(Builder& builder, Node* node, const StaticCall& call, StaticValues& statics);
 
-// Runs `kernel` on `input`, with a leading dimension added and removed if it has fewer than `rank`.
-Value* withBatchDimension(Builder& builder, Value* input, int64_t rank, const std::function<Value*(Value*)>& kernel);
-
+// Runs a linear kernel on an input of any rank.
 Value* runLinear(Builder& builder, Value* input, const std::function<Value*(Value*)>& kernel);
 
 // Packed weights keep the bias tensor that they are given, which must not be the float module's.

@@ -1,5 +1,6 @@
 #include "lower/lower.h"
 
+#include "lower/batch.h"
 #include "lower/kernels.h"
 #include "ops/activation.h"
 #include "ops/guards.h"
@@ -35,7 +36,9 @@ class Packings {
     const auto weight = statics.identity(dequantizedFrom(node->input(1)));
     const size_t output = statics.identity(call.scale).value_or(0);
     const auto input = knownGrid(call.inputs[0], statics);
-    const bool fits = weight && input && outputs_.try_emplace({*weight, static_cast<float>(input->scale)}, output).first->second == output;
+    const bool fits =
+        weight && input &&
+        outputs_.try_emplace({*weight, static_cast<float>(input->scale)}, output).first->second == output;
     return fits ? "static" : std::to_string(output);
   }
 
@@ -45,7 +48,8 @@ class Packings {
 
 class Lowerer {
  public:
-  Lowerer(Graph& graph, const std::unordered_map<Node*, Layer*>& layers, Packings& packings, StaticValues& statics)
+  Lowerer(Graph& graph, const std::unordered_map<Node*, Layer*>& layers, Packings& packings,
+          StaticValues& statics)
       : graph_(graph), layers_(layers), packings_(packings), statics_(statics), aliasing_(graph) {}
 
   // Nothing is destroyed during the walk, so that what was matched earlier can still be asked for its grid.
@@ -58,10 +62,12 @@ class Lowerer {
       } else if (isPropagated(node)) {
         Builder builder = Builder::before(node);
         const bool pads = opOf(node)->guard == guardPad;
-        replace(node->output(), pads ? builder.script(kPad, {node->input(0), node->input(1)}) : repeatOn(builder, node, node->input(0)));
+        replace(node->output(), pads ? builder.script(kPad, {node->input(0), node->input(1)})
+                                     : repeatOn(builder, node, node->input(0)));
       }
     }
     for (const auto& [old, value] : replacements_) old->replaceAllUsesWith(value);
+    keepBatchDimensions(graph_);
     // These change their input, which would keep them, and all before them, alive.
     for (Node* activation : absorbed_) makeFunctional(activation);
     removeDeadCode(graph_);
@@ -76,15 +82,20 @@ class Lowerer {
     if (value->node()->kind() != prim::ListConstruct) return int8Of(value);
     std::vector<Value*> elements;
     for (Value* element : value->node()->inputs()) elements.push_back(int8Of(element));
-    return std::ranges::count(elements, nullptr) > 0 ? nullptr : builder.list(c10::TensorType::get(), elements);
+    return std::ranges::count(elements, nullptr) > 0 ? nullptr
+                                                     : builder.list(c10::TensorType::get(), elements);
   }
 
-  bool hasDtype(Node* quantize, at::ScalarType dtype) { return statics_.number(quantize->inputs().back()) == static_cast<int>(dtype); }
+  bool hasDtype(Node* quantize, at::ScalarType dtype) {
+    return statics_.number(quantize->inputs().back()) == static_cast<int>(dtype);
+  }
 
   Node* quantizeOf(Value* value) {
     Node* user = soleUser(value);
-    const bool matches = user && is(user, "aten::quantize_per_tensor") && user->owningBlock() == value->node()->owningBlock() &&
-                         (hasDtype(user, at::kQUInt8) || isPropagated(value->node())) && !isTensor(user->input(1));
+    const bool matches = user && is(user, "aten::quantize_per_tensor") &&
+                         user->owningBlock() == value->node()->owningBlock() &&
+                         (hasDtype(user, at::kQUInt8) || isPropagated(value->node())) &&
+                         !isTensor(user->input(1));
     return matches ? user : nullptr;
   }
 
@@ -92,7 +103,8 @@ class Lowerer {
     const bool isLookup = opOf(node)->inputs.empty();
     return std::ranges::all_of(weightUses(node), [&](const Use& use) {
       Node* quantize = pairQuantize(valueOf(use));
-      return quantize ? isLookup || hasDtype(quantize, at::kQInt8) : floatWeight(valueOf(use)) != valueOf(use);
+      return quantize ? isLookup || hasDtype(quantize, at::kQInt8)
+                      : floatWeight(valueOf(use)) != valueOf(use);
     });
   }
 
@@ -106,7 +118,8 @@ class Lowerer {
       lowered = lowerScalar(builder, node);
     } else if (op.rule == Rule::Weighted && op.inputs.empty()) {
       lowered = replaceOutputs(node, lowerTable(builder, node, statics_));
-    } else if (op.rule == Rule::Weighted && (tripleChoice(node->input(0)) || !pairQuantize(valueOf(weightUses(node)[0])))) {
+    } else if (op.rule == Rule::Weighted &&
+               (tripleChoice(node->input(0)) || !pairQuantize(valueOf(weightUses(node)[0])))) {
       lowered = replaceOutputs(node, lowerDynamic(builder, node, statics_));
     } else {
       lowered = lowerStatic(builder, node);
@@ -128,13 +141,15 @@ class Lowerer {
     Node* quantize = quantizeOf((activation ? activation : node)->output());
     if (!quantize || changesSharedTensor(node)) return std::nullopt;
     const Bounds bounds = activation ? *boundsOf(activation, statics_) : Bounds();
-    StaticCall call{std::vector<Value*>(node->inputs().size()), builder.reuse(quantize->input(1)), builder.reuse(quantize->input(2)), bounds.low == 0};
+    StaticCall call{std::vector<Value*>(node->inputs().size()), builder.reuse(quantize->input(1)),
+                    builder.reuse(quantize->input(2)), bounds.low == 0};
     for (size_t input : opOf(node)->inputs) {
       call.inputs[input] = int8Operand(builder, node->input(input));
       if (!call.inputs[input]) return std::nullopt;
     }
     if (hasRule(node, Rule::Weighted)) call.packing = packings_.nameFor(node, call, statics_);
-    const Lowered lowered = hasRule(node, Rule::Weighted) ? lowerWeighted(builder, node, call, statics_) : lowerObserved(builder, node, call, statics_);
+    const Lowered lowered = hasRule(node, Rule::Weighted) ? lowerWeighted(builder, node, call, statics_)
+                                                          : lowerObserved(builder, node, call, statics_);
     replace(quantize->output(), clampIfNeeded(builder, lowered.outputs[0], bounds, call));
     if (activation) absorbed_.push_back(activation);
     absorbed_.push_back(node);
@@ -145,7 +160,8 @@ class Lowerer {
   Value* clampIfNeeded(Builder& builder, Value* quantized, const Bounds& bounds, const StaticCall& call) {
     if (std::isinf(bounds.high) && (call.relu || std::isinf(bounds.low))) return quantized;
     const auto level = [&](double bound, int64_t end) {
-      return std::isinf(bound) ? builder.constant(end) : builder.script(kLevel, {bound, call.scale, call.zeroPoint});
+      return std::isinf(bound) ? builder.constant(end)
+                               : builder.script(kLevel, {bound, call.scale, call.zeroPoint});
     };
     Value* low = call.relu ? builder.constant(0) : level(bounds.low, 0);
     Value* high = level(bounds.high, 255);
@@ -203,7 +219,8 @@ void lower(Program& program, Layers& layers, StaticValues& statics) {
   std::unordered_map<Graph*, std::unordered_map<Node*, Layer*>> byGraph;
   for (const auto& [node, layer] : index) byGraph[node->owningGraph()].emplace(node, layer);
   Packings packings;
-  for (Method& method : program.methods) Lowerer(*method.graph, byGraph[method.graph.get()], packings, statics).run();
+  for (Method& method : program.methods)
+    Lowerer(*method.graph, byGraph[method.graph.get()], packings, statics).run();
   for (Layer& layer : layers) layer.node = nullptr;
 }
 

@@ -17,16 +17,20 @@ bool hasVnni() {
 }  // namespace
 
 bool reachesDirectKernel(const Conv& conv) {
-  return conv.transposed && conv.dims == 2 && conv.groups == 1 && conv.window[0] == 2 && conv.inputChannels % 8 == 0 &&
-         conv.outputChannels % 8 == 0 && conv.padding == std::vector<int64_t>{0, 0};
+  return conv.transposed && conv.dims == 2 && conv.groups == 1 && conv.window[0] == 2 &&
+         conv.inputChannels % 8 == 0 && conv.outputChannels % 8 == 0 &&
+         conv.padding == std::vector<int64_t>{0, 0};
 }
 
 bool reachesFaultyOneDnnKernel(const Conv& conv) {
-  const bool chosen = engineIs(at::QEngine::X86) && hasVnni() && std::ranges::count(conv.outputPadding, 0) == conv.dims;
-  return conv.transposed && chosen && (conv.inputChannels != conv.outputChannels || conv.stride[0] > conv.window[0]);
+  const bool chosen =
+      engineIs(at::QEngine::X86) && hasVnni() && std::ranges::count(conv.outputPadding, 0) == conv.dims;
+  return conv.transposed && chosen &&
+         (conv.inputChannels != conv.outputChannels || conv.stride[0] > conv.window[0]);
 }
 
-std::pair<Value*, Value*> safeTransposedOperands(Builder& builder, Node* node, const Conv& conv, StaticValues& statics) {
+std::pair<Value*, Value*> safeTransposedOperands(Builder& builder, Node* node, const Conv& conv,
+                                                 StaticValues& statics) {
   Node* quantize = pairQuantize(node->input(1));
   Value* weight = quantize->input(0);
   Value* bias = node->input(2);
@@ -38,8 +42,10 @@ std::pair<Value*, Value*> safeTransposedOperands(Builder& builder, Node* node, c
     }
   }
   // The same weights, with a zero point that oneDNN does not take.
-  Value* zeroPoint = builder.script("def f(zero_point: int):\n    return zero_point + int(zero_point == 0)", {quantize->input(2)});
-  return {insertQuantize(builder, weight, {quantize->input(1), zeroPoint, nullptr, quantize->input(3)}), bias};
+  Value* zeroPoint = builder.script("def f(zero_point: int):\n    return zero_point + int(zero_point == 0)",
+                                    {quantize->input(2)});
+  return {insertQuantize(builder, weight, {quantize->input(1), zeroPoint, nullptr, quantize->input(3)}),
+          bias};
 }
 
 }  // namespace jitquant

@@ -13,6 +13,7 @@ bool reachesDirectKernel(const Conv& conv);
 bool reachesFaultyOneDnnKernel(const Conv& conv);
 
 // The quantized weight and the bias to pack. They have a spare output channel if reachesDirectKernel.
-std::pair<Value*, Value*> safeTransposedOperands(Builder& builder, Node* node, const Conv& conv, StaticValues& statics);
+std::pair<Value*, Value*> safeTransposedOperands(Builder& builder, Node* node, const Conv& conv,
+                                                 StaticValues& statics);
 
 }  // namespace jitquant

@@ -15,17 +15,19 @@ bool needsProbes(const Layer& layer) {
 std::string fingerprint(const Layer& layer, StaticValues& statics) {
   Node* activation = fusedActivation(layer.node, statics);
   const Bounds bounds = activation ? *boundsOf(activation, statics) : Bounds();
-  std::string text = c10::str(layer.report.path, " ", layer.report.op, " ", layer.node->sourceRange().start(), " ",
-                              activationUses(layer.node).size(), " ", bounds.low, " ", bounds.high);
+  std::string text = c10::str(layer.report.path, " ", layer.report.op, " ", layer.node->sourceRange().start(),
+                              " ", activationUses(layer.node).size(), " ", bounds.low, " ", bounds.high);
   for (const Use& use : weightUses(layer.node)) text += c10::str(" ", *statics.identity(valueOf(use)));
   return text;
 }
 
 // For layers of the methods that forward calls, their inlined copy in forward.
-std::unordered_map<const Layer*, const Layer*> findTwins(const Program& program, const Layers& layers, StaticValues& statics) {
+std::unordered_map<const Layer*, const Layer*> findTwins(const Program& program, const Layers& layers,
+                                                         StaticValues& statics) {
   std::map<std::string, std::map<std::string, std::vector<const Layer*>>> groups;
   for (const Layer& layer : layers) {
-    if (!program.callers.empty() && needsProbes(layer)) groups[layer.report.method][fingerprint(layer, statics)].push_back(&layer);
+    if (!program.callers.empty() && needsProbes(layer))
+      groups[layer.report.method][fingerprint(layer, statics)].push_back(&layer);
   }
   std::unordered_map<const Layer*, const Layer*> twins;
   for (const auto& [method, callers] : program.callers) {
@@ -49,14 +51,17 @@ class ProbeInserter {
     if (call && !changes && dominates(call, place) && shared.value_or(probe) == probe) return probe;
     probe = shared ? *shared : create(settings_.schemes[scheme]);
     Builder builder = Builder::before(place);
-    call = builder.callMethod(builder.readPath(joinPath(name_, probeName(probe))), "forward", {value})->node();
+    call =
+        builder.callMethod(builder.readPath(joinPath(name_, probeName(probe))), "forward", {value})->node();
     return probe;
   }
 
  private:
   int64_t create(const Scheme& scheme) {
     while (holder_.hasattr(probeName(count_))) ++count_;
-    holder_.register_module(probeName(count_), scheme.observers ? factory_.around(scheme.observers->activation) : factory_.withHistogram());
+    holder_.register_module(probeName(count_), scheme.observers
+                                                   ? factory_.around(scheme.observers->activation)
+                                                   : factory_.withHistogram());
     return count_++;
   }
 
@@ -74,7 +79,8 @@ std::string probeName(int64_t probe) {
   return "probe_" + std::to_string(probe);
 }
 
-void insertProbes(Program& program, Layers& layers, const Settings& settings, StaticValues& statics, Module& holder, const std::string& name) {
+void insertProbes(Program& program, Layers& layers, const Settings& settings, StaticValues& statics,
+                  Module& holder, const std::string& name) {
   const auto twins = findTwins(program, layers, statics);
   std::unordered_map<Graph*, Aliasing> aliasing;
   for (Method& method : program.methods) aliasing.try_emplace(method.graph.get(), *method.graph);

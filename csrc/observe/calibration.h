@@ -8,10 +8,10 @@ namespace jitquant {
 
 std::string probeName(int64_t probe);
 
-// Calls a probe on each activation that a static layer reads or writes. `holder` is the root's attribute `name`.
-// A method that forward calls shares forward's probes, so that running forward calibrates both.
-void insertProbes(Program& program, Layers& layers, const Settings& settings, StaticValues& statics, Module& holder,
-                  const std::string& name);
+// Calls a probe on each activation that a static layer reads or writes. `holder` is the root's attribute
+// `name`. A method that forward calls shares forward's probes, so that running forward calibrates both.
+void insertProbes(Program& program, Layers& layers, const Settings& settings, StaticValues& statics,
+                  Module& holder, const std::string& name);
 
 // What the probes have seen.
 class Calibration {

@@ -51,7 +51,8 @@ void Histogram::widen(double newReach) {
   if (reach == newReach) return;
   std::array<double, kBins> merged{};
   for (int bin = 0; bin < kBins; ++bin) {
-    merged[static_cast<int>(std::floor((bin + 0.5 - kBins / 2) * (reach / newReach))) + kBins / 2] += counts[bin];
+    merged[static_cast<int>(std::floor((bin + 0.5 - kBins / 2) * (reach / newReach))) + kBins / 2] +=
+        counts[bin];
   }
   counts = merged;
   reach = newReach;
@@ -83,7 +84,8 @@ Grid Histogram::bestGrid() const {
   constexpr double kShrink = 0.96;
   double from = low, to = high, least = error(from, to);
   const auto consider = [&](double newFrom, double newTo) {
-    if (const double candidate = error(newFrom, newTo); candidate < least) std::tie(least, from, to) = std::tuple(candidate, newFrom, newTo);
+    if (const double candidate = error(newFrom, newTo); candidate < least)
+      std::tie(least, from, to) = std::tuple(candidate, newFrom, newTo);
   };
   for (int round = 0; round < (low < 0 && high > 0 ? 2 : 1); ++round) {
     for (int i = 0; high > 0 && i < kCandidates; ++i) consider(from, high * std::pow(kShrink, i));

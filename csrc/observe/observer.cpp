@@ -28,7 +28,8 @@ bool isObserverType(const c10::ClassType& type) {
 
 ObserverSpec specOf(const Module& observer, const std::string& path) {
   const auto dtype = intAttribute(observer, "dtype");
-  if (!isObserverType(*observer.type()) || !dtype || *dtype < 0 || *dtype >= static_cast<int>(at::ScalarType::Undefined)) {
+  if (!isObserverType(*observer.type()) || !dtype || *dtype < 0 ||
+      *dtype >= static_cast<int>(at::ScalarType::Undefined)) {
     fail("'", path, "' (", observer.type()->name()->name(),
          ") is not an observer: it needs a dtype, a forward method and an exported calculate_qparams method");
   }
@@ -77,7 +78,8 @@ QParams calculateQParams(const Module& observer, const std::string& path) {
   }
   const int low = spec.dtype == at::kQInt8 ? -128 : 0;
   const bool eightBits = spec.dtype == at::kQInt8 || spec.dtype == at::kQUInt8;
-  if (eightBits && !spec.floatZeroPoints && ((qparams.zeroPoint < low) | (qparams.zeroPoint > low + 255)).any().item<bool>()) {
+  if (eightBits && !spec.floatZeroPoints &&
+      ((qparams.zeroPoint < low) | (qparams.zeroPoint > low + 255)).any().item<bool>()) {
     fail(subject, "returned a zero point outside the range of ", spec.dtype);
   }
   return qparams;

@@ -18,7 +18,8 @@ struct Record {
 };
 
 void addChannelSums(const at::Tensor& values, Record& into, const at::Tensor& sums) {
-  if (values.dim() < 3 || values.dim() > 5 || (into.rank != 0 && (into.rank != values.dim() || sums.numel() != values.size(1)))) {
+  if (values.dim() < 3 || values.dim() > 5 ||
+      (into.rank != 0 && (into.rank != values.dim() || sums.numel() != values.size(1)))) {
     into.rank = -1;
     return;
   }
@@ -29,7 +30,8 @@ void addChannelSums(const at::Tensor& values, Record& into, const at::Tensor& su
   sums.add_(values.sum(others));
   const auto count = static_cast<double>(values.numel() / values.size(1));
   into.countPerChannel += count;
-  for (int64_t d = 2; d < values.dim(); ++d) into.extentSums[d - 2] += count * static_cast<double>(values.size(d));
+  for (int64_t d = 2; d < values.dim(); ++d)
+    into.extentSums[d - 2] += count * static_cast<double>(values.size(d));
 }
 
 void record(const at::Tensor& values, Record& into, const at::Tensor& sums) {
@@ -60,20 +62,29 @@ void registerRecordingOps() {
   static const bool registered = [] {
     using torch::jit::Operator, torch::jit::Stack, torch::jit::pop;
     constexpr auto kFromSchema = c10::AliasAnalysisKind::FROM_SCHEMA;
-    torch::jit::registerOperator(Operator("jitquant::record(Tensor values, Tensor(a!) record, Tensor(b!) sums) -> ()", [](Stack& stack) {
-      const at::Tensor sums = pop(stack).toTensor(), bytes = pop(stack).toTensor();
-      record(pop(stack).toTensor(), *static_cast<Record*>(bytes.data_ptr()), sums);
-    }, kFromSchema));
-    torch::jit::registerOperator(Operator("jitquant::record_error(Tensor exact, Tensor rounded, Tensor(a!) table, int row) -> ()", [](Stack& stack) {
-      const int64_t row = pop(stack).toInt();
-      const at::Tensor table = pop(stack).toTensor(), rounded = pop(stack).toTensor();
-      recordError(pop(stack).toTensor(), rounded, table.data_ptr<double>() + kTrialColumns * row);
-    }, kFromSchema));
+    torch::jit::registerOperator(Operator(
+        "jitquant::record(Tensor values, Tensor(a!) record, Tensor(b!) sums) -> ()",
+        [](Stack& stack) {
+          const at::Tensor sums = pop(stack).toTensor(), bytes = pop(stack).toTensor();
+          record(pop(stack).toTensor(), *static_cast<Record*>(bytes.data_ptr()), sums);
+        },
+        kFromSchema));
+    torch::jit::registerOperator(Operator(
+        "jitquant::record_error(Tensor exact, Tensor rounded, Tensor(a!) table, int row) -> ()",
+        [](Stack& stack) {
+          const int64_t row = pop(stack).toInt();
+          const at::Tensor table = pop(stack).toTensor(), rounded = pop(stack).toTensor();
+          recordError(pop(stack).toTensor(), rounded, table.data_ptr<double>() + kTrialColumns * row);
+        },
+        kFromSchema));
     // It claims to write, so that no pass takes its answer for a constant.
-    torch::jit::registerOperator(Operator("jitquant::is_on(Tensor(a!) table, int row) -> bool", [](Stack& stack) {
-      const int64_t row = pop(stack).toInt();
-      stack.emplace_back(pop(stack).toTensor().data_ptr<double>()[kTrialColumns * row + 2] != 0);
-    }, kFromSchema));
+    torch::jit::registerOperator(Operator(
+        "jitquant::is_on(Tensor(a!) table, int row) -> bool",
+        [](Stack& stack) {
+          const int64_t row = pop(stack).toInt();
+          stack.emplace_back(pop(stack).toTensor().data_ptr<double>()[kTrialColumns * row + 2] != 0);
+        },
+        kFromSchema));
     return true;
   }();
   static_cast<void>(registered);
@@ -123,7 +134,8 @@ Module ProbeFactory::withHistogram() {
     const auto graph = std::make_shared<Graph>();
     graph->addInput("self")->setType(probe.type());
     Builder builder = Builder::atEnd(graph->block());
-    builder.node("jitquant::record", {graph->addInput("x"), builder.readPath("record"), builder.readPath("channel_sums")}, {});
+    builder.node("jitquant::record",
+                 {graph->addInput("x"), builder.readPath("record"), builder.readPath("channel_sums")}, {});
     graph->registerOutput(builder.constant(IValue()));
     addMethod(probe, {"forward", graph, schemaOf(*graph)});
     found = prototypes_.emplace(nullptr, probe).first;
@@ -133,14 +145,16 @@ Module ProbeFactory::withHistogram() {
 
 Sightings sightingsOf(const Module& probe) {
   if (probe.hasattr("record")) return recordOf(probe).sightings;
-  return {probe.attr("saw_floats").toBool(), probe.attr("saw_other_dtype").toBool(), probe.attr("saw_non_finite").toBool()};
+  return {probe.attr("saw_floats").toBool(), probe.attr("saw_other_dtype").toBool(),
+          probe.attr("saw_non_finite").toBool()};
 }
 
 std::optional<ChannelMeans> channelMeansOf(const Module& probe, int64_t rank) {
   if (!probe.hasattr("record") || recordOf(probe).rank != rank) return std::nullopt;
   const Record& record = recordOf(probe);
   ChannelMeans means{(probe.attr("channel_sums").toTensor() / record.countPerChannel).to(at::kFloat), {}};
-  for (int64_t d = 2; d < rank; ++d) means.extent.push_back(std::llround(record.extentSums[d - 2] / record.countPerChannel));
+  for (int64_t d = 2; d < rank; ++d)
+    means.extent.push_back(std::llround(record.extentSums[d - 2] / record.countPerChannel));
   return means;
 }
 

@@ -25,7 +25,10 @@ void addReset(Module module) {
   forEachSlot(module, [&](const std::string& path, const Module&, const Slot& slot, const IValue& value) {
     if (!value.isTensor() && !(assigned.contains(slot) && !value.isPtrType())) return;
     Value* owner = builder.readPath(parentPath(path));
-    builder.setAttr(owner, slot.second, value.isTensor() ? builder.script(kFreshCopy, {builder.getAttr(owner, slot.second), value.toTensor().clone()}) : builder.constant(value));
+    builder.setAttr(owner, slot.second,
+                    value.isTensor() ? builder.script(kFreshCopy, {builder.getAttr(owner, slot.second),
+                                                                   value.toTensor().clone()})
+                                     : builder.constant(value));
   });
   graph->registerOutput(builder.constant(IValue()));
   addMethod(module, {"reset", graph, schemaOf(*graph)});

@@ -9,22 +9,25 @@ constexpr int kSensitiveReach = 6;
 
 bool isSensitiveUse(const Use& use) {
   if (isAnyOf(use.user, {"aten::div", "aten::div_", "aten::true_divide"})) return use.offset == 1;
-  return isAnyOf(use.user, {"aten::softmax", "aten::log_softmax", "aten::_softmax", "aten::logsumexp", "aten::log",
-                            "aten::log_", "aten::log2", "aten::log10", "aten::logit", "aten::sqrt", "aten::sqrt_",
-                            "aten::rsqrt", "aten::rsqrt_", "aten::reciprocal", "aten::scaled_dot_product_attention"});
+  return isAnyOf(use.user,
+                 {"aten::softmax", "aten::log_softmax", "aten::_softmax", "aten::logsumexp", "aten::log",
+                  "aten::log_", "aten::log2", "aten::log10", "aten::logit", "aten::sqrt", "aten::sqrt_",
+                  "aten::rsqrt", "aten::rsqrt_", "aten::reciprocal", "aten::scaled_dot_product_attention"});
 }
 
 bool passesErrorOn(Node* node) {
   return hasRule(node, Rule::Exact) || hasRule(node, Rule::Scalar) ||
-         isAnyOf(node, {"aten::to", "aten::type_as", "aten::div", "aten::div_", "aten::sub", "aten::rsub", "aten::neg",
-                        "aten::masked_fill", "aten::masked_fill_", "aten::where", "aten::expand"});
+         isAnyOf(node,
+                 {"aten::to", "aten::type_as", "aten::div", "aten::div_", "aten::sub", "aten::rsub",
+                  "aten::neg", "aten::masked_fill", "aten::masked_fill_", "aten::where", "aten::expand"});
 }
 
 bool feedsSensitiveOp(Value* value, int reach) {
   return reach > 0 && std::ranges::any_of(value->uses(), [&](const Use& use) {
            if (isSensitiveUse(use)) return true;
            Node* owner = use.user->kind() == prim::Return ? use.user->owningBlock()->owningNode() : nullptr;
-           if (owner) return owner->kind() == prim::If && feedsSensitiveOp(owner->output(use.offset), reach - 1);
+           if (owner)
+             return owner->kind() == prim::If && feedsSensitiveOp(owner->output(use.offset), reach - 1);
            // A mask is often added to scores that already had a bias added.
            const bool isSum = reach == kSensitiveReach && isAnyOf(use.user, {"aten::add", "aten::add_"});
            return (isSum || passesErrorOn(use.user)) && !use.user->outputs().empty() &&
@@ -41,7 +44,8 @@ std::optional<Bounds> boundsOf(Node* node, StaticValues& statics) {
   if (op->schema == "aten::relu6") return Bounds{0, 6};
   if (op->schema != "aten::hardtanh" && op->schema != "aten::clamp") return std::nullopt;
   Bounds bounds;
-  for (const auto& [input, bound] : {std::pair{node->input(1), &bounds.low}, {node->input(2), &bounds.high}}) {
+  for (const auto& [input, bound] :
+       {std::pair{node->input(1), &bounds.low}, {node->input(2), &bounds.high}}) {
     if (input->mustBeNone()) continue;
     const auto number = statics.isLate(input) ? std::nullopt : statics.number(input);
     if (!number) return std::nullopt;

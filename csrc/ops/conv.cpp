@@ -14,7 +14,8 @@ bool allEqual(const std::vector<int64_t>& values, int64_t expected) {
 
 std::optional<Conv> convOf(Node* node, StaticValues& statics) {
   const Op* op = opOf(node);
-  const auto weight = op && op->family == Family::Conv ? statics.tensor(floatWeight(node->input(1))) : std::nullopt;
+  const auto weight =
+      op && op->family == Family::Conv ? statics.tensor(floatWeight(node->input(1))) : std::nullopt;
   if (!weight || weight->dim() < 3 || weight->dim() > 5) return std::nullopt;
 
   Conv conv;
@@ -26,8 +27,10 @@ std::optional<Conv> convOf(Node* node, StaticValues& statics) {
     if (numbers) target = numbers->size() == 1 ? std::vector(conv.dims, numbers->front()) : *numbers;
     return std::ssize(target) == conv.dims;
   };
-  if (const auto padding = statics.get(argument(node, "padding")); padding && padding->isString()) conv.paddingMode = padding->toStringRef();
-  if (!read("stride", conv.stride) || !read("dilation", conv.dilation) || !read("output_padding", conv.outputPadding) ||
+  if (const auto padding = statics.get(argument(node, "padding")); padding && padding->isString())
+    conv.paddingMode = padding->toStringRef();
+  if (!read("stride", conv.stride) || !read("dilation", conv.dilation) ||
+      !read("output_padding", conv.outputPadding) ||
       (conv.paddingMode.empty() && !read("padding", conv.padding))) {
     return std::nullopt;
   }
@@ -47,7 +50,8 @@ std::optional<Conv> convOf(Node* node, StaticValues& statics) {
 }
 
 Value* insertConv(Builder& builder, Value* input, Node* like, const Conv& conv) {
-  std::vector<Operand> inputs{input, like->input(1), like->input(2), conv.stride, conv.padding, conv.dilation};
+  std::vector<Operand> inputs{input,       like->input(1), like->input(2),
+                              conv.stride, conv.padding,   conv.dilation};
   if (conv.batched) inputs.insert(inputs.end(), {false, conv.outputPadding});
   inputs.emplace_back(conv.groups);
   return builder.call(conv.batched ? "aten::convolution" : c10::str("aten::conv", conv.dims, "d"), inputs);
@@ -57,7 +61,8 @@ bool hasFastKernel(const Conv& conv) {
   if (conv.groups == 1 || conv.inputChannels / conv.groups >= 16) return true;
   const int64_t window = conv.window[0], stride = conv.stride[0];
   const bool regular = !conv.transposed && conv.dims == 2 && allEqual(conv.window, window) && stride <= 2 &&
-                       allEqual(conv.stride, stride) && allEqual(conv.dilation, 1) && allEqual(conv.padding, window / 2);
+                       allEqual(conv.stride, stride) && allEqual(conv.dilation, 1) &&
+                       allEqual(conv.padding, window / 2);
   if (conv.isDepthwise()) {
     return regular && (window == 3 || window == 5 || window == 7) && conv.groups % 8 == 0 &&
            conv.outputChannels <= 2 * conv.inputChannels;

@@ -14,11 +14,15 @@ double largestMagnitude(const at::Tensor& tensor) {
 }
 
 Reason checkParameter(std::string_view role, const std::optional<at::Tensor>& tensor) {
-  if (!tensor) return c10::str("its ", role, " is not constant: it depends on the inputs, or on an attribute that can change");
-  if (tensor->scalar_type() != at::kFloat) return c10::str("its ", role, " is ", tensor->scalar_type(), ", not float32");
+  if (!tensor)
+    return c10::str("its ", role,
+                    " is not constant: it depends on the inputs, or on an attribute that can change");
+  if (tensor->scalar_type() != at::kFloat)
+    return c10::str("its ", role, " is ", tensor->scalar_type(), ", not float32");
   if (tensor->layout() != at::kStrided) return c10::str("its ", role, " is not a dense tensor");
   if (tensor->numel() == 0) return c10::str("its ", role, " is empty");
-  if (!std::isfinite(largestMagnitude(*tensor))) return c10::str("its ", role, " holds values that are not finite");
+  if (!std::isfinite(largestMagnitude(*tensor)))
+    return c10::str("its ", role, " holds values that are not finite");
   return std::nullopt;
 }
 
@@ -54,8 +58,9 @@ bool engineIs(at::QEngine engine) {
 Value* floatWeight(Value* weight) {
   Node* node = weight->node();
   if (is(node, "aten::_saturate_weight_to_fp16")) return node->input();
-  const bool isPair = is(node, "aten::dequantize") &&
-                      isAnyOf(node->input()->node(), {"aten::quantize_per_tensor", "aten::quantize_per_channel"});
+  const bool isPair =
+      is(node, "aten::dequantize") &&
+      isAnyOf(node->input()->node(), {"aten::quantize_per_tensor", "aten::quantize_per_channel"});
   return isPair ? node->input()->node()->input(0) : weight;
 }
 
@@ -69,8 +74,10 @@ Reason guardConv(Node* node, StaticValues& statics) {
   const auto conv = convOf(node, statics);
   if (!conv) return "its stride, padding, dilation or groups are not constant numbers";
   if (auto reason = checkBias(node->input(2), conv->outputChannels, statics)) return reason;
-  if (conv->dims == 3 && engineIs(at::QEngine::QNNPACK)) return "the qnnpack engine has no 3-D convolution that can be saved";
-  if (conv->transposed && engineIs(at::QEngine::ONEDNN)) return "the onednn engine computes some transposed convolutions wrongly";
+  if (conv->dims == 3 && engineIs(at::QEngine::QNNPACK))
+    return "the qnnpack engine has no 3-D convolution that can be saved";
+  if (conv->transposed && engineIs(at::QEngine::ONEDNN))
+    return "the onednn engine computes some transposed convolutions wrongly";
   return std::nullopt;
 }
 
@@ -89,7 +96,8 @@ Reason guardRecurrent(Node* node, StaticValues& statics) {
     return "the int8 kernel has no projection (proj_size)";
   }
   for (const Use& use : weightUses(node)) {
-    auto reason = *biases ? checkLayer(valueOf(use), list->input(use.offset + 2), statics) : checkMatrix(valueOf(use), statics);
+    auto reason = *biases ? checkLayer(valueOf(use), list->input(use.offset + 2), statics)
+                          : checkMatrix(valueOf(use), statics);
     if (reason) return reason;
   }
   return std::nullopt;
@@ -126,18 +134,22 @@ Reason guardBatchNorm(Node* node, StaticValues& statics) {
 }
 
 Reason guardInstanceNorm(Node* node, StaticValues& statics) {
-  const bool plain = statics.number(argument(node, "use_input_stats")) == 1 && isNone(argument(node, "running_mean"), statics);
+  const bool plain = statics.number(argument(node, "use_input_stats")) == 1 &&
+                     isNone(argument(node, "running_mean"), statics);
   return plain ? Reason() : "the int8 kernel has no running statistics";
 }
 
 Reason guardPool(Node* node, StaticValues& statics) {
-  if (!isNone(argument(node, "divisor_override"), statics)) return "divisor_override can leave the input's range";
+  if (!isNone(argument(node, "divisor_override"), statics))
+    return "divisor_override can leave the input's range";
   if (!engineIs(at::QEngine::QNNPACK)) return std::nullopt;
   if (opOf(node)->batchRank == 5) return "the qnnpack engine has no 3-D pooling";
   const auto window = statics.ints(argument(node, "kernel_size"));
-  if (!window || c10::multiply_integers(*window) == 1) return "the qnnpack engine needs a window of several elements";
+  if (!window || c10::multiply_integers(*window) == 1)
+    return "the qnnpack engine needs a window of several elements";
   Value* countsPadding = argument(node, "count_include_pad");
-  if (countsPadding && statics.number(countsPadding) != 1) return "the qnnpack engine always counts the padding";
+  if (countsPadding && statics.number(countsPadding) != 1)
+    return "the qnnpack engine always counts the padding";
   return std::nullopt;
 }
 
@@ -146,11 +158,13 @@ Reason guardDropout(Node* node, StaticValues& statics) {
 }
 
 Reason guardPad(Node* node, StaticValues& statics) {
-  if (Value* mode = argument(node, "mode"); mode && torch::jit::constant_as<std::string>(mode) != "constant") {
+  if (Value* mode = argument(node, "mode");
+      mode && torch::jit::constant_as<std::string>(mode) != "constant") {
     return "only constant padding runs in int8";
   }
   Value* fill = argument(node, "value");
-  return isNone(fill, statics) || statics.number(fill) == 0 ? Reason() : "the fill value can leave the input's range";
+  return isNone(fill, statics) || statics.number(fill) == 0 ? Reason()
+                                                            : "the fill value can leave the input's range";
 }
 
 Reason guardLine(Node*, StaticValues&) {

@@ -147,7 +147,8 @@ const std::vector<Op>& opTable() {
 }
 
 std::string_view nameOf(Rule rule) {
-  constexpr std::array kNames{"weighted", "observed", "scalar", "exact", "inherit", "fixed", "metadata", "like"};
+  constexpr std::array kNames{"weighted", "observed", "scalar",   "exact",
+                              "inherit",  "fixed",    "metadata", "like"};
   return kNames.at(static_cast<size_t>(rule));
 }
 
@@ -163,7 +164,8 @@ const Op* opOf(Node* node) {
     if (!schema) return nullptr;
     std::string overload = schema->overload_name();
     if (overload == "t" && isInPlace(node)) return nullptr;  // a list that changes
-    if ((key == "aten::add" || key == "aten::mul") && overload == "Tensor" && isTracedNumber(node->input(1))) {
+    if ((key == "aten::add" || key == "aten::mul") && overload == "Tensor" &&
+        isTracedNumber(node->input(1))) {
       overload = "Scalar";
     }
     if (!overload.empty()) key += "." + overload;

@@ -18,28 +18,37 @@
 namespace jitquant {
 namespace {
 
-constexpr const char* kNotCalibrated = "the module was not calibrated: run the prepared module on some typical, non-empty inputs before converting it";
+constexpr const char* kNotCalibrated =
+    "the module was not calibrated: run the prepared module on some typical, non-empty inputs before "
+    "converting it";
 
 // Returns the attributes among the names, which the methods must then read at each call.
-std::vector<std::string> preserve(Program& program, const std::vector<std::string>& names, Warnings& warnings) {
+std::vector<std::string> preserve(Program& program, const std::vector<std::string>& names,
+                                  Warnings& warnings) {
   std::vector<std::string> attributes;
   for (const std::string& name : names) {
     if (program.source.find_method(name)) continue;
     const auto found = findAttribute(program.source, name);
-    if (!found) fail("preserved_attrs has '", name, "', which is neither a method nor an attribute of the module");
+    if (!found)
+      fail("preserved_attrs has '", name, "', which is neither a method nor an attribute of the module");
     attributes.push_back(name);
     if (found->first.attr(found->second).isModule()) {
-      warnings.push_back("'" + name + "' keeps its attributes, but not its methods: export a method of the root that calls it");
+      warnings.push_back(
+          "'" + name +
+          "' keeps its attributes, but not its methods: export a method of the root that calls it");
       continue;
     }
     program.kept.emplace(found->first._ivalue().get(), found->second);
-    if (name != found->second) warnings.push_back("'" + name + "' is kept, but only changes to the root's own attributes are sure to reach the code");
+    if (name != found->second)
+      warnings.push_back(
+          "'" + name + "' is kept, but only changes to the root's own attributes are sure to reach the code");
   }
   return attributes;
 }
 
 // They have been inlined, and would keep float weights alive.
-void dropMethods(Program& program, const std::vector<std::string>& names, const std::vector<std::string>& preserved) {
+void dropMethods(Program& program, const std::vector<std::string>& names,
+                 const std::vector<std::string>& preserved) {
   std::erase_if(program.methods, [&](const Method& method) {
     return std::ranges::count(names, method.name) > 0 && std::ranges::count(preserved, method.name) == 0;
   });
@@ -59,10 +68,13 @@ void checkSightings(const Layers& layers, const Calibration& calibration, bool r
   }
   if (probed && !ran && required) fail(kNotCalibrated);
   if (ran && !finite) fail("calibration saw no finite values, only NaN or Inf");
-  if (poisoned) warnings.push_back("calibration ignored values that are not finite (NaN or Inf), first at '" + poisoned->report.name + "'");
+  if (poisoned)
+    warnings.push_back("calibration ignored values that are not finite (NaN or Inf), first at '" +
+                       poisoned->report.name + "'");
 }
 
-Module finish(Program& program, Layers& layers, StaticValues& statics, bool debug, const AssembleOptions& options) {
+Module finish(Program& program, Layers& layers, StaticValues& statics, bool debug,
+              const AssembleOptions& options) {
   if (!debug) {
     lower(program, layers, statics);
     foldConstants(program);
@@ -76,7 +88,8 @@ Module finish(Program& program, Layers& layers, StaticValues& statics, bool debu
 struct Conversion {
   Conversion(const Module& prepared, const ConvertOptions& options, Warnings& warnings)
       : holder(holderOf(prepared)), settings(settingsIn(holder)), program(prepared) {
-    assembly = {.extraAttributes = preserve(program, options.preserved, warnings), .overrides = initialStateOf(prepared)};
+    assembly = {.extraAttributes = preserve(program, options.preserved, warnings),
+                .overrides = initialStateOf(prepared)};
     dropMethods(program, privateHelpersOf(holder), options.preserved);
     layers = recoverLayers(program, holder);
     statics.emplace(program);
@@ -110,7 +123,8 @@ void requireSomeData(const Module& prepared) {
   if (gathers && !seen) fail(kNotCalibrated);
 }
 
-Module convertFromTorch(const Module& prepared, QuantType type, const ConvertOptions& options, Warnings& warnings) {
+Module convertFromTorch(const Module& prepared, QuantType type, const ConvertOptions& options,
+                        Warnings& warnings) {
   if (type == QuantType::Static) requireSomeData(prepared);
   Module copy = cloneModule(prepared);
   copy.eval();
@@ -131,13 +145,15 @@ Module convertFromTorch(const Module& prepared, QuantType type, const ConvertOpt
     layer.report.precision = type == QuantType::Static ? Precision::Static : Precision::Dynamic;
     if (const Reason reason = guardOf(layer.node, statics)) layer.decline(*reason);
   }
-  return finish(program, layers, statics, options.debug, {.extraAttributes = attributes, .shareTensors = true});
+  return finish(program, layers, statics, options.debug,
+                {.extraAttributes = attributes, .shareTensors = true});
 }
 
 }  // namespace
 
 Module convert(const Module& prepared, QuantType type, const ConvertOptions& options, Warnings& warnings) {
-  if (prepared.hasattr(kReport)) fail("the module is already converted; it was not prepared, or no longer is");
+  if (prepared.hasattr(kReport))
+    fail("the module is already converted; it was not prepared, or no longer is");
   if (!prepared.hasattr(kHolder)) return convertFromTorch(prepared, type, options, warnings);
   Conversion conversion(prepared, options, warnings);
   checkSightings(conversion.layers, *conversion.calibration, !conversion.settings.isTuned(), warnings);
@@ -181,7 +197,9 @@ Trial makeTrial(const Module& prepared, const Choices& choices) {
     trial.layers.push_back(layer.report.name);
     Builder builder = Builder::before(layer.node);
     branchOn(insertSwitch(builder, table, row), layer, *conversion.statics,
-             [&](Builder& arm, Value* exact, Value* rounded) { insertErrorRecord(arm, exact, rounded, table, row); });
+             [&](Builder& arm, Value* exact, Value* rounded) {
+               insertErrorRecord(arm, exact, rounded, table, row);
+             });
   }
   conversion.assembly.shareTensors = true;
   trial.module = conversion.build(false);

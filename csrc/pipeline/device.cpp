@@ -37,7 +37,8 @@ struct Prepared {
 
 class DevicePreparer {
  public:
-  DevicePreparer(const Module& module, const std::vector<std::string>& methods, Settings settings, Warnings& warnings)
+  DevicePreparer(const Module& module, const std::vector<std::string>& methods, Settings settings,
+                 Warnings& warnings)
       : root_(cloneModule(module)), methods_(methods), settings_(std::move(settings)), warnings_(warnings) {}
 
   Module run() {
@@ -51,8 +52,11 @@ class DevicePreparer {
     Storage needed;
     for (const Method& method : whole.methods) {
       const bool isHelper = isPrivateName(method.name) && whole.callers.contains(method.name);
-      if (!isHelper && std::ranges::count(methods_, method.name) == 0) needed.merge(storageReadBy(*method.graph, root_));
-      if (method.kind != Method::Kind::Plain) warnings_.push_back("hook '" + method.name + "' runs only when the module itself is called, not in the added methods");
+      if (!isHelper && std::ranges::count(methods_, method.name) == 0)
+        needed.merge(storageReadBy(*method.graph, root_));
+      if (method.kind != Method::Kind::Plain)
+        warnings_.push_back("hook '" + method.name +
+                            "' runs only when the module itself is called, not in the added methods");
     }
 
     attachHolder();
@@ -60,7 +64,8 @@ class DevicePreparer {
     for (Program& program : programs) prepared.push_back(prepareMethod(program));
     for (Prepared& method : prepared) needed.merge(method.stillRead);
     for (Prepared& method : prepared) {
-      method.protocol.addQuantize(method.quantize, [&](Builder& builder) { freeWeights(builder, method, prepared, needed); });
+      method.protocol.addQuantize(method.quantize,
+                                  [&](Builder& builder) { freeWeights(builder, method, prepared, needed); });
       method.protocol.redirectOriginal();
     }
     warnIfNothingQuantized(layers_, warnings_);
@@ -101,7 +106,8 @@ class DevicePreparer {
     placeQuantDequant(program, layers, settings_, source, statics);
     lower(program, layers, statics);
 
-    result.quantize = result.protocol.buildQuantize(alwaysReached, [&](Builder& once) { hoistDeferred(program, once, holder_, name_); });
+    result.quantize = result.protocol.buildQuantize(
+        alwaysReached, [&](Builder& once) { hoistDeferred(program, once, holder_, name_); });
     removeDeadCode(*method.graph);
     result.packed = weightsReadBy(*result.quantize);
     result.stillRead = storageReadBy(*method.graph, root_);
@@ -130,9 +136,11 @@ class DevicePreparer {
         continue;
       }
       Builder builder = Builder::before(layer.node);
-      Value* seen = markDeferred(builder.readPath(c10::str(name_, ".", probeName(layer.probes.back()), ".saw_floats")));
+      Value* seen =
+          markDeferred(builder.readPath(c10::str(name_, ".", probeName(layer.probes.back()), ".saw_floats")));
       for (const Use& use : weightUses(branchOn(seen, layer, statics))) {
-        use.user->replaceInput(use.offset, Builder::before(use.user).script(kSpareWeight, {valueOf(use), seen}));
+        use.user->replaceInput(use.offset,
+                               Builder::before(use.user).script(kSpareWeight, {valueOf(use), seen}));
       }
     }
     return alwaysReached;
@@ -140,13 +148,16 @@ class DevicePreparer {
 
   Storage weightsReadBy(Graph& graph) const {
     Storage storage = storageReadBy(graph, root_), own;
-    forEachSlot(holder_, [&](const std::string&, const Module&, const Slot&, const IValue& value) { collectStorage(value, own); });
+    forEachSlot(holder_, [&](const std::string&, const Module&, const Slot&, const IValue& value) {
+      collectStorage(value, own);
+    });
     std::erase_if(storage, [&](const void* item) { return own.contains(item); });
     return storage;
   }
 
   // A weight goes once every method that packs it is quantized.
-  void freeWeights(Builder& builder, const Prepared& method, const std::vector<Prepared>& all, const Storage& needed) const {
+  void freeWeights(Builder& builder, const Prepared& method, const std::vector<Prepared>& all,
+                   const Storage& needed) const {
     std::map<std::vector<size_t>, Storage> byUsers;
     for (const void* storage : method.packed) {
       std::vector<size_t> users;
@@ -157,7 +168,9 @@ class DevicePreparer {
     }
     for (const auto& group : byUsers) {
       Value* done = builder.constant(true);
-      for (size_t user : group.first) done = builder.call("aten::__and__", {done, all[user].protocol.isQuantized(builder)}, c10::BoolType::get());
+      for (size_t user : group.first)
+        done = builder.call("aten::__and__", {done, all[user].protocol.isQuantized(builder)},
+                            c10::BoolType::get());
       builder.when(done, [&](Builder& arm) { insertFree(arm, root_, group.second); });
     }
   }
@@ -172,10 +185,12 @@ class DevicePreparer {
 
 }  // namespace
 
-Module prepareOnDevice(const Module& module, const QConfigs& qconfigs, const std::vector<std::string>& methods, QuantType type, Warnings& warnings) {
+Module prepareOnDevice(const Module& module, const QConfigs& qconfigs,
+                       const std::vector<std::string>& methods, QuantType type, Warnings& warnings) {
   for (const std::string& method : methods) {
     requireMethod(module, method);
-    if (module.find_method("quantized_" + method)) fail("method '", method, "' is already prepared for the device");
+    if (module.find_method("quantized_" + method))
+      fail("method '", method, "' is already prepared for the device");
     if (std::ranges::count(methods, method) > 1) fail("method '", method, "' is named twice");
   }
   return DevicePreparer(module, methods, settingsFor(module, qconfigs, type), warnings).run();

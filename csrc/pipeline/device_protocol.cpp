@@ -11,7 +11,8 @@ Builder atStart(Graph& graph) {
 }
 
 void require(Builder& builder, Value* condition, const std::string& message) {
-  builder.when(builder.call("aten::__not__", {condition}, c10::BoolType::get()), [&](Builder& arm) { arm.raise(message); });
+  builder.when(builder.call("aten::__not__", {condition}, c10::BoolType::get()),
+               [&](Builder& arm) { arm.raise(message); });
 }
 
 std::set<int64_t> probesOf(const Layers& layers) {
@@ -26,10 +27,12 @@ Protocol::Protocol(Module root, Module holder, std::string name, const Method& o
     : root_(std::move(root)), holder_(std::move(holder)), name_(std::move(name)), original_(original) {
   for (const char* prefix : {"reset_observers_", "observe_", "quantize_", "quantized_"}) {
     if (root_.find_method(prefix + original.name)) {
-      fail("method '", original.name, "' is already prepared for the device: the module has a method '", prefix, original.name, "'");
+      fail("method '", original.name, "' is already prepared for the device: the module has a method '",
+           prefix, original.name, "'");
     }
   }
-  for (const char* state : {"observed", "quantized"}) holder_.register_attribute(flag(state), c10::BoolType::get(), false);
+  for (const char* state : {"observed", "quantized"})
+    holder_.register_attribute(flag(state), c10::BoolType::get(), false);
 }
 
 Value* Protocol::isQuantized(Builder& builder) const {
@@ -45,14 +48,17 @@ std::shared_ptr<Graph> Protocol::emptyGraph(size_t arguments) const {
   return graph;
 }
 
-void Protocol::add(const char* prefix, const std::shared_ptr<Graph>& graph, const c10::FunctionSchema& schema) {
+void Protocol::add(const char* prefix, const std::shared_ptr<Graph>& graph,
+                   const c10::FunctionSchema& schema) {
   addMethod(root_, {prefix + original_.name, graph, schema});
 }
 
 void Protocol::addObserve(const std::shared_ptr<Graph>& graph) {
   Builder start = atStart(*graph);
   start.when(isQuantized(start), [&](Builder& arm) {
-    arm.raise(c10::str(original_.name, " is already quantized, so there is nothing to observe: call quantized_", original_.name));
+    arm.raise(c10::str(original_.name,
+                       " is already quantized, so there is nothing to observe: call quantized_",
+                       original_.name));
   });
   Builder end = Builder::atEnd(graph->block());
   set(end, "observed", true);
@@ -62,7 +68,8 @@ void Protocol::addObserve(const std::shared_ptr<Graph>& graph) {
 void Protocol::addQuantized(const std::shared_ptr<Graph>& graph) {
   Builder start = atStart(*graph);
   require(start, isQuantized(start),
-          c10::str(original_.name, " is not quantized yet: call observe_", original_.name, " and then quantize_", original_.name, " first"));
+          c10::str(original_.name, " is not quantized yet: call observe_", original_.name,
+                   " and then quantize_", original_.name, " first"));
   add("quantized_", graph, original_.schema);
 }
 
@@ -78,18 +85,22 @@ void Protocol::addReset(const Layers& layers) {
   add("reset_observers_", graph, schemaOf(*graph));
 }
 
-std::shared_ptr<Graph> Protocol::buildQuantize(const Layers& layers, const std::function<void(Builder&)>& pack) {
+std::shared_ptr<Graph> Protocol::buildQuantize(const Layers& layers,
+                                               const std::function<void(Builder&)>& pack) {
   const auto graph = emptyGraph(original_.schema.arguments().size());
   Builder builder = Builder::atEnd(graph->block());
-  builder.when(builder.call("aten::__not__", {isQuantized(builder)}, c10::BoolType::get()), [&](Builder& once) {
-    const std::string advice = c10::str("call observe_", original_.name, " on typical inputs before quantize_", original_.name);
-    require(once, read(once, "observed"), "nothing has been observed: " + advice);
-    for (int64_t probe : probesOf(layers)) {
-      require(once, once.readPath(c10::str(name_, ".", probeName(probe), ".saw_floats")), "no finite values have been observed: " + advice);
-    }
-    pack(once);
-    set(once, "quantized", true);
-  });
+  builder.when(
+      builder.call("aten::__not__", {isQuantized(builder)}, c10::BoolType::get()), [&](Builder& once) {
+        const std::string advice =
+            c10::str("call observe_", original_.name, " on typical inputs before quantize_", original_.name);
+        require(once, read(once, "observed"), "nothing has been observed: " + advice);
+        for (int64_t probe : probesOf(layers)) {
+          require(once, once.readPath(c10::str(name_, ".", probeName(probe), ".saw_floats")),
+                  "no finite values have been observed: " + advice);
+        }
+        pack(once);
+        set(once, "quantized", true);
+      });
   return graph;
 }
 
@@ -104,8 +115,11 @@ void Protocol::redirectOriginal() {
   // Methods that call it stay as they are, and keep the weights that they need.
   for (const Method& caller : methodsOf(*root_.type())) {
     for (Node* call : allNodes(*caller.graph)) {
-      if (call->kind() != prim::CallMethod || call->input(0) != caller.graph->inputs()[0] || call->s(attr::name) != original_.name) continue;
-      call->output()->replaceAllUsesWith(Builder::before(call).inlined(*original_.graph, call->inputs().vec()));
+      if (call->kind() != prim::CallMethod || call->input(0) != caller.graph->inputs()[0] ||
+          call->s(attr::name) != original_.name)
+        continue;
+      call->output()->replaceAllUsesWith(
+          Builder::before(call).inlined(*original_.graph, call->inputs().vec()));
       call->destroy();
     }
   }
@@ -114,7 +128,10 @@ void Protocol::redirectOriginal() {
   Builder builder = Builder::atEnd(graph->block());
   Value* result = builder.select(
       isQuantized(builder),
-      [&](Builder& arm) { return arm.callMethod(graph->inputs()[0], "quantized_" + original_.name, {arguments.begin(), arguments.end()}); },
+      [&](Builder& arm) {
+        return arm.callMethod(graph->inputs()[0], "quantized_" + original_.name,
+                              {arguments.begin(), arguments.end()});
+      },
       [&](Builder& arm) { return arm.inlined(*original_.graph, graph->inputs().vec()); });
   graph->registerOutput(result);
   overwriteMethod(*root_.type(), original_.name, *graph);

@@ -30,8 +30,12 @@ class Protocol {
 
  private:
   std::string flag(const char* state) const { return c10::str(state, "_", original_.name); }
-  Value* read(Builder& builder, const char* state) const { return builder.readPath(joinPath(name_, flag(state))); }
-  void set(Builder& builder, const char* state, bool value) const { builder.setAttr(builder.readPath(name_), flag(state), value); }
+  Value* read(Builder& builder, const char* state) const {
+    return builder.readPath(joinPath(name_, flag(state)));
+  }
+  void set(Builder& builder, const char* state, bool value) const {
+    builder.setAttr(builder.readPath(name_), flag(state), value);
+  }
   std::shared_ptr<Graph> emptyGraph(size_t arguments) const;
   void add(const char* prefix, const std::shared_ptr<Graph>& graph, const c10::FunctionSchema& schema);
 

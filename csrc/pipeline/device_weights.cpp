@@ -7,17 +7,20 @@ namespace jitquant {
 namespace {
 
 bool isTensorList(const IValue& value) {
-  return value.isList() && !value.toListRef().empty() && std::ranges::all_of(value.toListRef(), &IValue::isTensor);
+  return value.isList() && !value.toListRef().empty() &&
+         std::ranges::all_of(value.toListRef(), &IValue::isTensor);
 }
 
 bool isWeight(const IValue& value) {
-  return isTensorList(value) || (value.isTensor() && value.toTensor().dim() > 0 && value.toTensor().is_floating_point());
+  return isTensorList(value) ||
+         (value.isTensor() && value.toTensor().dim() > 0 && value.toTensor().is_floating_point());
 }
 
 // TorchScript can write an assignment only to such a name.
 bool isIdentifier(const std::string& name) {
   return !std::isdigit(static_cast<unsigned char>(name[0])) &&
-         std::ranges::all_of(name, [](unsigned char letter) { return std::isalnum(letter) || letter == '_'; });
+         std::ranges::all_of(name,
+                             [](unsigned char letter) { return std::isalnum(letter) || letter == '_'; });
 }
 
 }  // namespace
@@ -35,7 +38,8 @@ void turnConstantsIntoAttributes(Module& root, const std::vector<std::string>& m
       if (name.empty()) {
         do name = c10::str("frozen_weight_", number++);
         while (root.hasattr(name));
-        root.register_attribute(name, c10::unshapedType(node->output()->type()), copier.copy(*value), false, value->isTensor());
+        root.register_attribute(name, c10::unshapedType(node->output()->type()), copier.copy(*value), false,
+                                value->isTensor());
       }
       node->output()->replaceAllUsesWith(Builder::before(node).readPath(name));
     }
@@ -45,15 +49,17 @@ void turnConstantsIntoAttributes(Module& root, const std::vector<std::string>& m
 
 void markChangeable(Program& program, const std::set<Slot>& state) {
   const std::set<Slot> assignable = assignableSlots(program.source);
-  forEachSlot(program.source, [&](const std::string&, const Module& owner, const Slot& slot, const IValue& value) {
-    const bool holdsTensors = value.isTensor() || isTensorList(value);
-    const bool isParameter = owner.type()->is_parameter(owner.type()->getAttributeSlot(slot.second));
-    if (holdsTensors) program.late.insert(slot);
-    // Training changes a tensor's values. Any other change can also change its shape.
-    const bool keepsShape = value.isTensor() && (isParameter || !assignable.contains(slot));
-    const bool sharesWeights = isTensorList(value) && slot.second == "_flat_weights";
-    if (state.contains(slot) && !keepsShape && !sharesWeights && !value.isModule()) program.kept.insert(slot);
-  });
+  forEachSlot(
+      program.source, [&](const std::string&, const Module& owner, const Slot& slot, const IValue& value) {
+        const bool holdsTensors = value.isTensor() || isTensorList(value);
+        const bool isParameter = owner.type()->is_parameter(owner.type()->getAttributeSlot(slot.second));
+        if (holdsTensors) program.late.insert(slot);
+        // Training changes a tensor's values. Any other change can also change its shape.
+        const bool keepsShape = value.isTensor() && (isParameter || !assignable.contains(slot));
+        const bool sharesWeights = isTensorList(value) && slot.second == "_flat_weights";
+        if (state.contains(slot) && !keepsShape && !sharesWeights && !value.isModule())
+          program.kept.insert(slot);
+      });
 }
 
 void insertFree(Builder& builder, const Module& root, const std::set<const void*>& storage) {
@@ -62,9 +68,12 @@ void insertFree(Builder& builder, const Module& root, const std::set<const void*
     std::set<const void*> own;
     collectStorage(value, own);
     if (value.isList()) own.erase(value.internalToPointer());
-    if (!isWeight(value) || !isIdentifier(slot.second) || !std::ranges::includes(storage, own) || !freed.insert(slot).second) return;
-    Value* empty = value.isTensor() ? builder.script("def f():\n    return torch.zeros([0])", {})
-                                    : builder.list(owner.type()->getAttribute(slot.second)->containedType(0), {});
+    if (!isWeight(value) || !isIdentifier(slot.second) || !std::ranges::includes(storage, own) ||
+        !freed.insert(slot).second)
+      return;
+    Value* empty = value.isTensor()
+                       ? builder.script("def f():\n    return torch.zeros([0])", {})
+                       : builder.list(owner.type()->getAttribute(slot.second)->containedType(0), {});
     builder.setAttr(builder.readPath(parentPath(path)), slot.second, empty);
   });
 }

@@ -27,7 +27,9 @@ std::vector<Folded> computedConvOperands(Program& program) {
     for (Node* node : allNodes(*method.graph)) {
       if (const Op* op = opOf(node); !op || op->family != Family::Conv) continue;
       for (size_t input : {1, 2}) {
-        const auto value = node->input(input)->node()->inputs().size() > 1 ? statics.tensor(node->input(input)) : std::nullopt;
+        const auto value = node->input(input)->node()->inputs().size() > 1
+                               ? statics.tensor(node->input(input))
+                               : std::nullopt;
         if (value) operands.push_back({{node, input}, ownerPathOf(node->input(1)), *value});
       }
     }
@@ -53,7 +55,9 @@ Module fuseConvBatchNorm(const Module& module, Warnings& warnings) {
   flatten(program, warnings);
   const std::vector<Folded> operands = computedConvOperands(program);
   // With stand-ins for the operands, what is still read shows which attributes can be written over.
-  for (const Folded& operand : operands) operand.use.user->replaceInput(operand.use.offset, Builder::before(operand.use.user).constant(at::empty({0})));
+  for (const Folded& operand : operands)
+    operand.use.user->replaceInput(operand.use.offset,
+                                   Builder::before(operand.use.user).constant(at::empty({0})));
   for (Method& method : program.methods) removeDeadCode(*method.graph);
 
   const Module result = assemble(program, {.keepTree = true});
@@ -64,7 +68,8 @@ Module fuseConvBatchNorm(const Module& module, Warnings& warnings) {
     std::string name = use.offset == 1 ? "weight" : "bias";
     const auto isFree = [&] {
       const TypePtr type = owner.type()->findAttribute(name);
-      return (!type || c10::TensorType::get()->isSubtypeOf(*type)) && !owner.type()->hasConstant(name) && taken.emplace(owner._ivalue().get(), name).second;
+      return (!type || c10::TensorType::get()->isSubtypeOf(*type)) && !owner.type()->hasConstant(name) &&
+             taken.emplace(owner._ivalue().get(), name).second;
     };
     while (!isFree()) name = "fused_" + name;
     if (owner.hasattr(name)) {
@@ -74,7 +79,8 @@ Module fuseConvBatchNorm(const Module& module, Warnings& warnings) {
     }
     Builder builder = Builder::before(use.user);
     Value* read = builder.readPath(joinPath(found ? path : "", name));
-    use.user->replaceInput(use.offset, use.offset == 1 && !isTensor(read) ? builder.call("prim::unchecked_cast", {read}) : read);
+    use.user->replaceInput(
+        use.offset, use.offset == 1 && !isTensor(read) ? builder.call("prim::unchecked_cast", {read}) : read);
   }
   for (Method& method : program.methods) removeDeadCode(*method.graph);
   return result;

@@ -27,11 +27,13 @@ using Ints = std::vector<int64_t>;
 void storeState(Module& holder, const Program& program) {
   Strings paths;
   ValueCopier copier;
-  forEachSlot(program.source, [&](const std::string& path, const Module& owner, const Slot& slot, const IValue& value) {
-    if (!program.state.contains(slot) || value.isModule()) return;
-    holder.register_attribute(c10::str("state_", paths.size()), owner.type()->getAttribute(slot.second), copier.copy(value));
-    paths.push_back(path);
-  });
+  forEachSlot(program.source,
+              [&](const std::string& path, const Module& owner, const Slot& slot, const IValue& value) {
+                if (!program.state.contains(slot) || value.isModule()) return;
+                holder.register_attribute(c10::str("state_", paths.size()),
+                                          owner.type()->getAttribute(slot.second), copier.copy(value));
+                paths.push_back(path);
+              });
   store(holder, "state_paths", paths);
 }
 
@@ -82,7 +84,8 @@ void markLayers(Module& holder, const Layers& layers) {
 Module holderOf(const Module& prepared) {
   const Module holder = prepared.attr(kHolder).toModule();
   if (const auto version = load<int64_t>(holder, "version"); version > kFormatVersion) {
-    fail("the module was prepared in format version ", version, " by a newer jitquant; this one reads up to version ", kFormatVersion);
+    fail("the module was prepared in format version ", version,
+         " by a newer jitquant; this one reads up to version ", kFormatVersion);
   }
   return holder;
 }
@@ -92,7 +95,9 @@ Settings settingsIn(const Module& holder) {
   if (load<bool>(holder, "tuned")) return tunedSettings(mode);
   Settings settings{mode, {}, {}};
   for (size_t i = 0; holder.hasattr(c10::str("weight_", i)); ++i) {
-    settings.schemes.push_back(schemeOf({holder.attr(c10::str("activation_", i)).toModule(), holder.attr(c10::str("weight_", i)).toModule()}, ""));
+    settings.schemes.push_back(schemeOf(
+        {holder.attr(c10::str("activation_", i)).toModule(), holder.attr(c10::str("weight_", i)).toModule()},
+        ""));
   }
   return settings;
 }
@@ -102,7 +107,8 @@ std::map<Slot, IValue> initialStateOf(const Module& prepared) {
   const auto paths = load<Strings>(holder, "state_paths");
   std::map<Slot, IValue> state;
   for (size_t i = 0; i < paths.size(); ++i) {
-    if (const auto found = findAttribute(prepared, paths[i])) state[{found->first._ivalue().get(), found->second}] = holder.attr(c10::str("state_", i));
+    if (const auto found = findAttribute(prepared, paths[i]))
+      state[{found->first._ivalue().get(), found->second}] = holder.attr(c10::str("state_", i));
   }
   return state;
 }
@@ -116,7 +122,8 @@ Layers recoverLayers(Program& program, const Module& holder) {
     const auto nodes = allNodes(*method.graph);
     for (Node* node : nodes | std::views::reverse) {
       if (node->kind() != prim::CallMethod || !isInHolder(node->input(0))) continue;
-      if (node->s(attr::name) == "mark") node->input(1)->node()->i_(layerTag(), *torch::jit::constant_as<int64_t>(node->input(2)));
+      if (node->s(attr::name) == "mark")
+        node->input(1)->node()->i_(layerTag(), *torch::jit::constant_as<int64_t>(node->input(2)));
       node->output()->replaceAllUsesWith(Builder::before(node).constant(IValue()));
       node->destroy();
     }
@@ -134,7 +141,8 @@ Layers recoverLayers(Program& program, const Module& holder) {
       node->removeAttribute(layerTag());
       if (!opOf(node) || opOf(node)->kernel.empty()) continue;
       node->setScope(scopeFor(texts.at(i)[1]));
-      const LayerReport report{texts[i][0], texts[i][1], method.name, texts[i][2], Precision::Float, "", "", numbers[i][0]};
+      const LayerReport report{texts[i][0],      texts[i][1], method.name, texts[i][2],
+                               Precision::Float, "",          "",          numbers[i][0]};
       layers[i] = {node, report, numbers[i][1], {numbers[i].begin() + 2, numbers[i].end()}};
     }
   }

@@ -41,7 +41,8 @@ void requireLayersNamed(const Choices& choices, const Layers& layers) {
   }
 }
 
-Module prepareWith(const Module& module, const Settings& settings, const Choices& choices, bool shareWeights, Warnings& warnings) {
+Module prepareWith(const Module& module, const Settings& settings, const Choices& choices, bool shareWeights,
+                   Warnings& warnings) {
   Program program(module);
   if (!shareWeights) program.late = rootSettings(module);
   takeIn(program, settings.isTuned() && settings.mode != Mode::Dynamic, warnings);
@@ -62,7 +63,8 @@ Module prepareWith(const Module& module, const Settings& settings, const Choices
 
 }  // namespace
 
-Module prepare(const Module& module, const QConfigs& qconfigs, QuantType type, Warnings& warnings, bool shareWeights) {
+Module prepare(const Module& module, const QConfigs& qconfigs, QuantType type, Warnings& warnings,
+               bool shareWeights) {
   return prepareWith(module, settingsFor(module, qconfigs, type), {}, shareWeights, warnings);
 }
 

@@ -14,7 +14,8 @@ using Stored = std::tuple<int64_t, std::vector<Row>>;
 std::vector<Row> storedRows(const Module& module) {
   const auto parts = module.attr(kReport).toTuple();
   if (const int64_t version = parts->elements()[0].toInt(); version > kFormatVersion) {
-    fail("the module's report has format version ", version, " from a newer jitquant; this one reads up to version ", kFormatVersion);
+    fail("the module's report has format version ", version,
+         " from a newer jitquant; this one reads up to version ", kFormatVersion);
   }
   return parts->elements()[1].to<std::vector<Row>>();
 }
@@ -39,8 +40,8 @@ std::vector<LayerReport> reportsOf(const Layers& layers) {
 void storeReport(Module& module, const Layers& layers) {
   std::vector<Row> rows = module.hasattr(kReport) ? storedRows(module) : std::vector<Row>();
   for (const LayerReport& layer : reportsOf(layers)) {
-    rows.push_back({layer.name, layer.path, layer.method, layer.op, std::string(nameOf(layer.precision)), layer.kernel, layer.reason,
-                    std::to_string(layer.weightBytes)});
+    rows.push_back({layer.name, layer.path, layer.method, layer.op, std::string(nameOf(layer.precision)),
+                    layer.kernel, layer.reason, std::to_string(layer.weightBytes)});
   }
   module.register_attribute(kReport, c10::getTypePtr<Stored>(), Stored(kFormatVersion, rows));
 }
@@ -49,17 +50,21 @@ std::vector<LayerReport> explain(const Module& module) {
   if (!module.hasattr(kReport)) fail("the module holds no report: it was not quantized by jitquant");
   std::vector<LayerReport> layers;
   for (const Row& row : storedRows(module)) {
-    layers.push_back({row.at(0), row.at(1), row.at(2), row.at(3), precisionNamed(row.at(4)), row.at(5), row.at(6), std::stoll(row.at(7))});
+    layers.push_back({row.at(0), row.at(1), row.at(2), row.at(3), precisionNamed(row.at(4)), row.at(5),
+                      row.at(6), std::stoll(row.at(7))});
   }
   return layers;
 }
 
 void warnIfNothingQuantized(const Layers& layers, Warnings& warnings) {
   if (std::ranges::any_of(layers, [](const Layer& layer) { return !layer.has(Precision::Float); })) return;
-  if (layers.empty()) return warnings.push_back("nothing was quantized: the module has no op with an int8 kernel");
-  const LayerReport& largest = std::ranges::max_element(layers, {}, [](const Layer& layer) { return layer.report.weightBytes; })->report;
-  warnings.push_back(c10::str("nothing was quantized; '", largest.name, "' stays in float because ", largest.reason,
-                              " (jitquant.explain lists every layer)"));
+  if (layers.empty())
+    return warnings.push_back("nothing was quantized: the module has no op with an int8 kernel");
+  const LayerReport& largest = std::ranges::max_element(layers, {}, [](const Layer& layer) {
+                                 return layer.report.weightBytes;
+                               })->report;
+  warnings.push_back(c10::str("nothing was quantized; '", largest.name, "' stays in float because ",
+                              largest.reason, " (jitquant.explain lists every layer)"));
 }
 
 }  // namespace jitquant

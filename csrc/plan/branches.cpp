@@ -18,15 +18,20 @@ Copy copyInto(Block* arm, Node* node, Node* activation) {
   };
   // Q/DQ goes into the lists that a layer reads, so each copy needs its own.
   Node* layer = makeFunctional(clone(node, [&](Value* input) {
-    return input->node()->kind() == prim::ListConstruct && soleUser(input) ? clone(input->node(), std::identity())->output() : input;
+    return input->node()->kind() == prim::ListConstruct && soleUser(input)
+               ? clone(input->node(), std::identity())->output()
+               : input;
   }));
   if (!activation) return {layer, layer};
-  return {layer, clone(activation, [&](Value* input) { return input == node->output() ? layer->output() : builder.reuse(input); })};
+  return {layer, clone(activation, [&](Value* input) {
+            return input == node->output() ? layer->output() : builder.reuse(input);
+          })};
 }
 
 }  // namespace
 
-Node* branchOn(Value* condition, Layer& layer, StaticValues& statics, const std::function<void(Builder&, Value*, Value*)>& compare) {
+Node* branchOn(Value* condition, Layer& layer, StaticValues& statics,
+               const std::function<void(Builder&, Value*, Value*)>& compare) {
   Node* node = layer.node;
   Node* activation = fusedActivation(node, statics);
   Node* branch = Builder::before(node).node("prim::If", {condition}, {});

@@ -38,7 +38,8 @@ bool Flow::isWantedBy(const Use& use) {
   }
   if (!isActivationUse(use)) return false;
   return isStaticLayer(use.user) ||
-         (passesInt8(use.user) && std::ranges::any_of(use.user->outputs(), [&](Value* output) { return isWanted(output); }));
+         (passesInt8(use.user) &&
+          std::ranges::any_of(use.user->outputs(), [&](Value* output) { return isWanted(output); }));
 }
 
 Value* fusedOutput(Node* node, StaticValues& statics) {

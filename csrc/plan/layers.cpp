@@ -25,14 +25,17 @@ std::string layerPath(Node* node, StaticValues& statics) {
 int64_t weightBytes(Node* node, StaticValues& statics) {
   int64_t bytes = 0;
   for (const Use& use : weightUses(node)) {
-    if (const auto weight = statics.tensor(floatWeight(valueOf(use)))) bytes += weight->numel() * weight->element_size();
+    if (const auto weight = statics.tensor(floatWeight(valueOf(use))))
+      bytes += weight->numel() * weight->element_size();
   }
   return bytes;
 }
 
 std::string plainName(const LayerReport& report, const Op& op) {
-  const bool ownsPath = !report.path.empty() && op.rule != Rule::Scalar && op.inputs.size() < 2 && op.kernel != "quantized::cat";
-  const std::string name = ownsPath ? report.path : report.path + ":" + report.op.substr(report.op.rfind(':') + 1);
+  const bool ownsPath = !report.path.empty() && op.rule != Rule::Scalar && op.inputs.size() < 2 &&
+                        op.kernel != "quantized::cat";
+  const std::string name =
+      ownsPath ? report.path : report.path + ":" + report.op.substr(report.op.rfind(':') + 1);
   return report.method == "forward" ? name : report.method + "/" + name;
 }
 

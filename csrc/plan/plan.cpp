@@ -17,11 +17,13 @@ bool joinsTensors(const Op& op) {
 
 Reason checkCalibration(const Layer& layer, Calibration& calibration) {
   if (hasRule(layer.node, Rule::Scalar)) return std::nullopt;
-  if (layer.probes.size() != activationUses(layer.node).size() + 1) return "it was not observed in calibration";
+  if (layer.probes.size() != activationUses(layer.node).size() + 1)
+    return "it was not observed in calibration";
   for (int64_t probe : layer.probes) {
     const Sightings seen = calibration.sightings(probe);
     if (seen.otherDtype) return "it works on tensors that are not float32";
-    if (seen.nonFinite && (!seen.floats || !hasRule(layer.node, Rule::Weighted))) return "it works on values that are not finite";
+    if (seen.nonFinite && (!seen.floats || !hasRule(layer.node, Rule::Weighted)))
+      return "it works on values that are not finite";
     if (!seen.floats) return "calibration never reached it";
   }
   return std::nullopt;
@@ -30,9 +32,14 @@ Reason checkCalibration(const Layer& layer, Calibration& calibration) {
 // Ops without a weight gain only by saving round trips, so they follow the tensors around them.
 class Follower {
  public:
-  Follower(Graph& graph, const std::unordered_map<Node*, Layer*>& layers, const Settings& settings, const Choices& choices,
-           Calibration* calibration, StaticValues& statics)
-      : layers_(layers), settings_(settings), choices_(choices), calibration_(calibration), statics_(statics), aliasing_(graph),
+  Follower(Graph& graph, const std::unordered_map<Node*, Layer*>& layers, const Settings& settings,
+           const Choices& choices, Calibration* calibration, StaticValues& statics)
+      : layers_(layers),
+        settings_(settings),
+        choices_(choices),
+        calibration_(calibration),
+        statics_(statics),
+        aliasing_(graph),
         flow_(layers, statics, aliasing_) {}
 
   void visit(Block* block) {
@@ -42,7 +49,8 @@ class Follower {
         visitLayer(*layers_.at(node));
       } else if (node->kind() == prim::If) {
         visitBranch(node);
-      } else if (const Op* op = opOf(node); op && op->kernel.empty() && op->rule != Rule::Metadata && op->rule != Rule::Like) {
+      } else if (const Op* op = opOf(node);
+                 op && op->kernel.empty() && op->rule != Rule::Metadata && op->rule != Rule::Like) {
         visitOther(node);
       }
     }
@@ -82,7 +90,8 @@ class Follower {
     for (size_t i = 0; i < node->inputs().size(); ++i) {
       if (isActivationUse({node, i})) source = std::min(source, sourceOf(node->input(i)));
     }
-    for (Value* output : node->kind() == prim::ListUnpack ? node->outputs() : node->outputs().slice(0, 1)) record(output, source);
+    for (Value* output : node->kind() == prim::ListUnpack ? node->outputs() : node->outputs().slice(0, 1))
+      record(output, source);
   }
 
   void visitLayer(Layer& layer) {
@@ -103,21 +112,26 @@ class Follower {
     Node* node = layer.node;
     const Op& op = *opOf(node);
     if (activationUses(node).empty()) return "its list of tensors is built as the model runs";
-    if (isInPlace(node) && aliasing_.isPinned(node->input(0))) return "it changes a tensor that other code can see";
+    if (isInPlace(node) && aliasing_.isPinned(node->input(0)))
+      return "it changes a tensor that other code can see";
     if (op.rule == Rule::Scalar && source != Source::Int8) return "its input is not int8";
     if (joinsTensors(op)) {
       if (source == Source::Float) return "not all of its inputs come from int8 layers";
-      return feedsSensitiveOp(output) ? "it feeds an op that rounding would upset, such as softmax or log" : Reason();
+      return feedsSensitiveOp(output) ? "it feeds an op that rounding would upset, such as softmax or log"
+                                      : Reason();
     }
     const bool pays = source == Source::Int8 && flow_.isWanted(output);
     const bool optional = settings_.isTuned() && !choices_.contains(layer.report.name);
-    return pays || !optional ? Reason() : "it does not stand between int8 layers, so int8 would cost more than it saves";
+    return pays || !optional ? Reason()
+                             : "it does not stand between int8 layers, so int8 would cost more than it saves";
   }
 
   Reason checkRanges(const Layer& layer, Value* output) {
     if (opOf(layer.node)->kernel != "quantized::cat" || flow_.isWanted(output)) return std::nullopt;
     const double whole = calibration_->grid(layer.probes.back()).scale;
-    const bool fits = std::ranges::all_of(layer.probes, [&](int64_t probe) { return calibration_->grid(probe).scale * kMostCatRatio >= whole; });
+    const bool fits = std::ranges::all_of(layer.probes, [&](int64_t probe) {
+      return calibration_->grid(probe).scale * kMostCatRatio >= whole;
+    });
     return fits ? Reason() : "its inputs have very different ranges";
   }
 
@@ -133,8 +147,8 @@ class Follower {
 
 }  // namespace
 
-void plan(Program& program, Layers& layers, const Settings& settings, const Choices& choices, Calibration* calibration,
-          StaticValues& statics) {
+void plan(Program& program, Layers& layers, const Settings& settings, const Choices& choices,
+          Calibration* calibration, StaticValues& statics) {
   for (Layer& layer : layers) {
     const auto choice = choices.find(layer.report.name);
     choosePrecision(layer, settings, choice == choices.end() ? nullptr : &choice->second, statics);

@@ -11,7 +11,8 @@ void requireSubmodules(const Module& root, const QConfigs& qconfigs) {
   for (const auto& [key, qconfig] : qconfigs) {
     if (std::ranges::count(paths, key) > 0) continue;
     fail("the qconfig key '", key, "' names no submodule",
-         paths.size() == 1 ? "; the module has none, as is usual once it is frozen, so use the key ''" : suggestion(key, paths));
+         paths.size() == 1 ? "; the module has none, as is usual once it is frozen, so use the key ''"
+                           : suggestion(key, paths));
   }
 }
 
@@ -21,7 +22,8 @@ std::string suggestion(const std::string& wanted, const std::vector<std::string>
   std::optional<std::pair<size_t, std::string>> best;
   for (const std::string& name : names) {
     if (name.empty()) continue;
-    const size_t distance = name.ends_with("." + wanted) ? 1 : torch::jit::ComputeEditDistance(wanted.c_str(), name.c_str(), 0);
+    const size_t distance =
+        name.ends_with("." + wanted) ? 1 : torch::jit::ComputeEditDistance(wanted.c_str(), name.c_str(), 0);
     if (!best || distance < best->first) best = {distance, name};
   }
   return best ? " (did you mean '" + best->second + "'?)" : "";
@@ -29,7 +31,8 @@ std::string suggestion(const std::string& wanted, const std::vector<std::string>
 
 Scheme schemeOf(const QConfig& qconfig, const std::string& path) {
   const std::string subject = "qconfig of " + describePath(path);
-  return {qconfig, specOf(qconfig.activation, "activation in the " + subject), specOf(qconfig.weight, "weight in the " + subject)};
+  return {qconfig, specOf(qconfig.activation, "activation in the " + subject),
+          specOf(qconfig.weight, "weight in the " + subject)};
 }
 
 Settings settingsFor(const Module& root, const QConfigs& qconfigs, QuantType type) {
@@ -39,7 +42,8 @@ Settings settingsFor(const Module& root, const QConfigs& qconfigs, QuantType typ
   for (const auto& [path, qconfig] : qconfigs) {
     settings.schemeByPath[path] = kNoScheme;
     if (!qconfig) continue;
-    const auto [entry, isNew] = known.try_emplace({qconfig->activation._ivalue().get(), qconfig->weight._ivalue().get()}, settings.schemes.size());
+    const auto [entry, isNew] = known.try_emplace(
+        {qconfig->activation._ivalue().get(), qconfig->weight._ivalue().get()}, settings.schemes.size());
     if (isNew) settings.schemes.push_back(schemeOf(*qconfig, path));
     settings.schemeByPath[path] = entry->second;
   }

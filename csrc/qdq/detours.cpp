@@ -9,10 +9,14 @@ namespace {
 bool mayHaveOddStrides(Value* quantized) {
   Node* node = quantized->node();
   if (node->kind() == prim::If) {
-    return std::ranges::any_of(node->blocks(), [&](Block* arm) { return mayHaveOddStrides(arm->outputs()[quantized->offset()]); });
+    return std::ranges::any_of(
+        node->blocks(), [&](Block* arm) { return mayHaveOddStrides(arm->outputs()[quantized->offset()]); });
   }
-  if (!hasRule(node, Rule::Exact) || node->inputs().empty() || opOf(node)->batchRank > 0 || is(node, "aten::contiguous")) return false;
-  return isAnyOf(node, {"aten::unsqueeze", "aten::unsqueeze_", "aten::permute", "aten::transpose", "aten::reshape", "aten::view", "aten::unflatten"}) ||
+  if (!hasRule(node, Rule::Exact) || node->inputs().empty() || opOf(node)->batchRank > 0 ||
+      is(node, "aten::contiguous"))
+    return false;
+  return isAnyOf(node, {"aten::unsqueeze", "aten::unsqueeze_", "aten::permute", "aten::transpose",
+                        "aten::reshape", "aten::view", "aten::unflatten"}) ||
          std::ranges::any_of(node->inputs(), mayHaveOddStrides);
 }
 
@@ -26,15 +30,19 @@ bool misreadsLayout(Node* node, Value* quantized, Target target) {
   }
   if (op.batchRank > 0 || op.schema.starts_with("aten::upsample")) return mayHaveOddStrides(quantized);
   // qnnpack's clamp is wrong on any channels-last tensor.
-  const bool clamps = op.schema == "aten::clamp" || op.schema == "aten::hardtanh" || op.schema == "aten::relu6";
+  const bool clamps =
+      op.schema == "aten::clamp" || op.schema == "aten::hardtanh" || op.schema == "aten::relu6";
   return clamps && (target == Target::OwnLowering || engineIs(at::QEngine::QNNPACK));
 }
 
 }  // namespace
 
 bool mustStayInPlace(Node* node, const Aliasing& aliasing) {
-  const bool oneOfSeveral = node->owningBlock()->owningNode() && isAnyOf(node, {"aten::upsample_nearest2d", "aten::upsample_nearest3d"});
-  return oneOfSeveral || std::ranges::any_of(node->inputs().slice(1), [&](Value* input) { return input->node()->kind() == prim::ListConstruct && aliasing.isPinned(input); });
+  const bool oneOfSeveral = node->owningBlock()->owningNode() &&
+                            isAnyOf(node, {"aten::upsample_nearest2d", "aten::upsample_nearest3d"});
+  return oneOfSeveral || std::ranges::any_of(node->inputs().slice(1), [&](Value* input) {
+           return input->node()->kind() == prim::ListConstruct && aliasing.isPinned(input);
+         });
 }
 
 Value* withSafeLayout(Node* node, Value* quantized, Target target) {

@@ -19,15 +19,18 @@ void requirePrepared(const Module& module, const std::vector<ObservedClass>& cla
       if (!method.sites.empty()) return;
       hasLayer |= std::ranges::any_of(allNodes(*method.method.graph), [&](Node* node) {
         const Op* op = opOf(node);
-        return op && (op->family == Family::Linear || (op->family == Family::Conv && type == QuantType::Static));
+        return op &&
+               (op->family == Family::Linear || (op->family == Family::Conv && type == QuantType::Static));
       });
     }
   }
   // Torch's prepare steps clone the module, which mangles the name of its class.
   const bool isClone = module.type()->name()->qualifiedName().find("___torch_mangle_") != std::string::npos;
   if (hasLayer || !isClone) {
-    fail("method '", classes[0].methods[0].method.name, "' of the root module (", module.type()->name()->name(),
-         ") reaches no observer: the module was not prepared, or is converted already; call prepare_jit or prepare_dynamic_jit first");
+    fail("method '", classes[0].methods[0].method.name, "' of the root module (",
+         module.type()->name()->name(),
+         ") reaches no observer: the module was not prepared, or is converted already; call prepare_jit or "
+         "prepare_dynamic_jit first");
   }
 }
 
@@ -39,7 +42,8 @@ class SiteRewriter {
   void run() {
     Value* observed = call_->input(1);
     if (replacement_.kind == Kind::Table) {
-      for (const Use& use : std::vector(call_->output()->uses())) replaceBag(use, observed, replacement_.spec.tableBits);
+      for (const Use& use : std::vector(call_->output()->uses()))
+        replaceBag(use, observed, replacement_.spec.tableBits);
     }
     call_->output()->replaceAllUsesWith(standIn(observed));
     Node* read = call_->input(0)->node();
@@ -49,16 +53,21 @@ class SiteRewriter {
 
  private:
   Value* standIn(Value* observed) {
-    if (replacement_.kind == Kind::Float16) return builder_.call("aten::_saturate_weight_to_fp16", {observed});
+    if (replacement_.kind == Kind::Float16)
+      return builder_.call("aten::_saturate_weight_to_fp16", {observed});
     if (replacement_.kind != Kind::Pair && replacement_.kind != Kind::Triple) return observed;
     const ObserverSpec& spec = replacement_.spec;
     const auto dtype = [&] { return store("_scalar_type_", [&](size_t) { return IValue(spec.dtype); }); };
-    if (replacement_.kind == Kind::Triple) return insertTriple(builder_, observed, builder_.constant(true), dtype());
+    if (replacement_.kind == Kind::Triple)
+      return insertTriple(builder_, observed, builder_.constant(true), dtype());
 
     const auto& all = replacement_.qparams;
     QParamValues qparams;
-    qparams.scale = store("_scale_", [&](size_t i) { return spec.axis ? IValue(all[i].scale) : all[i].scale.item<double>(); });
-    qparams.zeroPoint = store("_zero_point_", [&](size_t i) { return spec.axis ? IValue(all[i].zeroPoint) : all[i].zeroPoint.item<int64_t>(); });
+    qparams.scale = store(
+        "_scale_", [&](size_t i) { return spec.axis ? IValue(all[i].scale) : all[i].scale.item<double>(); });
+    qparams.zeroPoint = store("_zero_point_", [&](size_t i) {
+      return spec.axis ? IValue(all[i].zeroPoint) : all[i].zeroPoint.item<int64_t>();
+    });
     if (spec.axis) qparams.axis = store("_axis_", [&](size_t) { return IValue(*spec.axis); });
     qparams.dtype = dtype();
     return insertPair(builder_, observed, qparams);
@@ -71,7 +80,8 @@ class SiteRewriter {
     while (owner_.type->hasAttribute(stem + std::to_string(number))) ++number;
     const std::string name = stem + std::to_string(number);
     const size_t slot = owner_.type->addAttribute(name, c10::unshapedType(valueIn(0).type()));
-    for (size_t i = 0; i < owner_.instances.size(); ++i) owner_.instances[i].module._ivalue()->setSlot(slot, valueIn(i));
+    for (size_t i = 0; i < owner_.instances.size(); ++i)
+      owner_.instances[i].module._ivalue()->setSlot(slot, valueIn(i));
     return builder_.getAttr(call_->owningGraph()->inputs()[0], name);
   }
 
@@ -105,21 +115,26 @@ void removeObservers(const ObservedClass& owner) {
 
 }  // namespace
 
-void insertQuantDequant(Module& module, const std::string& method, QuantType type, Target target, bool debug, Warnings& warnings) {
+void insertQuantDequant(Module& module, const std::string& method, QuantType type, Target target, bool debug,
+                        Warnings& warnings) {
   if (module.hasattr("_jitquant")) {
-    fail("the root module was prepared by jitquant's own pipeline, which this pass does not take: use jitquant.convert_jit");
+    fail(
+        "the root module was prepared by jitquant's own pipeline, which this pass does not take: use "
+        "jitquant.convert_jit");
   }
   std::vector<ObservedClass> classes = findSites(module, method);
   requirePrepared(module, classes, type);
   std::map<const ObservedMethod*, std::vector<Replacement>> replacements;
   // Innermost first, so that an error names the layer and not the module around it.
   for (const ObservedClass& owner : classes | std::views::reverse) {
-    for (const ObservedMethod& observed : owner.methods) replacements[&observed] = chooseReplacements(owner, observed, type, target, warnings);
+    for (const ObservedMethod& observed : owner.methods)
+      replacements[&observed] = chooseReplacements(owner, observed, type, target, warnings);
   }
 
   for (ObservedClass& owner : classes) {
     for (ObservedMethod& observed : owner.methods) {
-      for (size_t i = 0; i < observed.sites.size(); ++i) SiteRewriter(owner, observed.sites[i], replacements[&observed][i]).run();
+      for (size_t i = 0; i < observed.sites.size(); ++i)
+        SiteRewriter(owner, observed.sites[i], replacements[&observed][i]).run();
       observed.method.graph = overwriteMethod(*owner.type, observed.method.name, *observed.method.graph);
     }
     removeObservers(owner);
@@ -128,7 +143,8 @@ void insertQuantDequant(Module& module, const std::string& method, QuantType typ
   tidy(module, classes[0].methods[0].method, type, target, debug, warnings);
 }
 
-Module insertQuantDequant(const Module& module, const std::string& method, bool inplace, bool debug, QuantType type, Warnings& warnings) {
+Module insertQuantDequant(const Module& module, const std::string& method, bool inplace, bool debug,
+                          QuantType type, Warnings& warnings) {
   Module result = inplace ? module : cloneModule(module);
   insertQuantDequant(result, method, type, Target::TorchFinalize, debug, warnings);
   if (!inplace) return result;

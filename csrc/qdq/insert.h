@@ -10,6 +10,7 @@
 namespace jitquant {
 
 // Changes `module`. All that can be refused is checked before the first change.
-void insertQuantDequant(Module& module, const std::string& method, QuantType type, Target target, bool debug, Warnings& warnings);
+void insertQuantDequant(Module& module, const std::string& method, QuantType type, Target target, bool debug,
+                        Warnings& warnings);
 
 }  // namespace jitquant

@@ -14,8 +14,10 @@ bool changesLayout(Node* node) {
 }
 
 bool seesLayout(Node* node, const Aliasing& aliasing) {
-  if (isAnyOf(node, {"aten::as_strided", "aten::as_strided_", "aten::stride", "aten::view_as_complex"})) return true;
-  return isAnyOf(node, {"aten::view", "aten::view_as", "aten::reshape", "aten::reshape_as", "aten::flatten", "aten::contiguous"}) &&
+  if (isAnyOf(node, {"aten::as_strided", "aten::as_strided_", "aten::stride", "aten::view_as_complex"}))
+    return true;
+  return isAnyOf(node, {"aten::view", "aten::view_as", "aten::reshape", "aten::reshape_as", "aten::flatten",
+                        "aten::contiguous"}) &&
          aliasing.isPinned(node->output());
 }
 
@@ -49,7 +51,9 @@ void protectViews(Graph& graph, const Aliasing& aliasing) {
   for (Node* node : allNodes(graph)) {
     if (!isAnyOf(node, {"aten::view", "aten::view_as"}) || aliasing.isPinned(node->output())) continue;
     Node* source = node->input(0)->node();
-    if (source == graph.param_node() || isAnyOf(source, {"aten::contiguous", "aten::linear", "prim::GetAttr", "prim::Constant"})) continue;
+    if (source == graph.param_node() ||
+        isAnyOf(source, {"aten::contiguous", "aten::linear", "prim::GetAttr", "prim::Constant"}))
+      continue;
     node->replaceInput(0, insertContiguous(Builder::before(node), node->input(0)));
   }
 }
@@ -70,7 +74,8 @@ void makeResultsContiguous(Graph& graph) {
   if (std::ranges::none_of(nodes, changesLayout)) return;
   const Aliasing aliasing(graph);
   for (Node* node : nodes) {
-    if (is(node, "aten::dequantize") && (aliasing.isReturned(node->output()) || aliasing.isStored(node->output()))) {
+    if (is(node, "aten::dequantize") &&
+        (aliasing.isReturned(node->output()) || aliasing.isStored(node->output()))) {
       makeContiguousForFloatUsers(node, aliasing);
     }
   }

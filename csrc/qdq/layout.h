@@ -11,7 +11,8 @@ bool codeSeesLayout(Graph& graph, const Aliasing& aliasing);
 //   view(y)      becomes      view(contiguous(y))
 void protectViews(Graph& graph, const Aliasing& aliasing);
 
-// If a kernel changes the layout: protects views, and if code sees it, makes each dequantized tensor contiguous.
+// If a kernel changes the layout: protects views, and if code sees it, makes each dequantized tensor
+// contiguous.
 void keepViewsWorking(Graph& graph, const Aliasing& aliasing);
 
 // So that the caller can take views of them too.

@@ -19,7 +19,8 @@ Value* inheritedFrom(Node* quantize) {
 }  // namespace
 
 QParamValues uint8QParams(Builder& builder, const Grid& grid) {
-  return {builder.constant(grid.scale), builder.constant(grid.zeroPoint), nullptr, builder.constant(at::kQUInt8)};
+  return {builder.constant(grid.scale), builder.constant(grid.zeroPoint), nullptr,
+          builder.constant(at::kQUInt8)};
 }
 
 QParamValues qparamsOfTensor(Builder& builder, Value* quantized) {
@@ -28,7 +29,8 @@ QParamValues qparamsOfTensor(Builder& builder, Value* quantized) {
           builder.call("prim::dtype", {quantized}, c10::IntType::get())};
 }
 
-QParamValues qparamsFromCall(Builder& builder, Value* module, const std::string& method, const std::vector<Operand>& arguments) {
+QParamValues qparamsFromCall(Builder& builder, Value* module, const std::string& method,
+                             const std::vector<Operand>& arguments) {
   Value* both = builder.callMethod(module, method, arguments);
   Node* parts = builder.node("prim::TupleUnpack", {both}, both->type()->containedTypes().vec());
   return {parts->output(0), parts->output(1)};
@@ -42,15 +44,18 @@ Value* insertQuantize(Builder& builder, Value* value, const QParamValues& qparam
 }
 
 Value* insertDequantize(Builder& builder, Value* quantized) {
-  return namedAfter(quantized, ".dequant", builder.call("aten::dequantize", {quantized}, c10::unshapedType(quantized->type())));
+  return namedAfter(quantized, ".dequant",
+                    builder.call("aten::dequantize", {quantized}, c10::unshapedType(quantized->type())));
 }
 
 Value* insertPair(Builder& builder, Value* value, const QParamValues& qparams) {
-  return namedAfter(value, ".dequant", builder.call("aten::dequantize", {insertQuantize(builder, value, qparams)}));
+  return namedAfter(value, ".dequant",
+                    builder.call("aten::dequantize", {insertQuantize(builder, value, qparams)}));
 }
 
 Value* insertTriple(Builder& builder, Value* value, Value* reduceRange, Value* dtype) {
-  Node* choice = builder.node("aten::_choose_qparams_per_tensor", {value, reduceRange}, {c10::FloatType::get(), c10::IntType::get()});
+  Node* choice = builder.node("aten::_choose_qparams_per_tensor", {value, reduceRange},
+                              {c10::FloatType::get(), c10::IntType::get()});
   return insertPair(builder, value, {choice->output(0), choice->output(1), nullptr, dtype});
 }
 
@@ -77,8 +82,8 @@ Node* pairQuantize(Value* value) {
 Node* tripleChoice(Value* value) {
   Node* quantize = pairQuantize(value);
   Node* choice = quantize ? quantize->input(1)->node() : nullptr;
-  const bool matches = choice && is(choice, "aten::_choose_qparams_per_tensor") && choice->input(0) == quantize->input(0) &&
-                       quantize->input(2)->node() == choice;
+  const bool matches = choice && is(choice, "aten::_choose_qparams_per_tensor") &&
+                       choice->input(0) == quantize->input(0) && quantize->input(2)->node() == choice;
   return matches ? choice : nullptr;
 }
 
@@ -97,7 +102,8 @@ Node* gridOrigin(Value* quantized) {
     } else if (node->kind() == prim::ListConstruct || (hasRule(node, Rule::Exact) && is(node, "aten::add"))) {
       std::set<Node*> origins;
       for (Value* part : node->inputs()) {
-        if (part->node()->kind() != prim::ListConstruct || !part->node()->inputs().empty()) origins.insert(gridOrigin(part));
+        if (part->node()->kind() != prim::ListConstruct || !part->node()->inputs().empty())
+          origins.insert(gridOrigin(part));
       }
       return origins.size() == 1 ? *origins.begin() : nullptr;
     } else if (hasRule(node, Rule::Exact)) {

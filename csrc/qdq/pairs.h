@@ -18,7 +18,8 @@ QParamValues uint8QParams(Builder& builder, const Grid& grid);
 QParamValues qparamsOfTensor(Builder& builder, Value* quantized);
 
 // The scale and zero point that a method of `module` returns when the graph runs.
-QParamValues qparamsFromCall(Builder& builder, Value* module, const std::string& method, const std::vector<Operand>& arguments = {});
+QParamValues qparamsFromCall(Builder& builder, Value* module, const std::string& method,
+                             const std::vector<Operand>& arguments = {});
 
 Value* insertQuantize(Builder& builder, Value* value, const QParamValues& qparams);
 Value* insertDequantize(Builder& builder, Value* quantized);

@@ -12,10 +12,18 @@ namespace {
 class Placer {
  public:
   Placer(Graph& graph, Layers& layers, const Settings& settings, QParamSource& source, StaticValues& statics)
-      : graph_(graph), layers_(layersByNode(layers)), settings_(settings), source_(source), statics_(statics), aliasing_(graph),
-        flow_(layers_, statics, aliasing_), propagator_(Target::OwnLowering, statics, aliasing_) {
+      : graph_(graph),
+        layers_(layersByNode(layers)),
+        settings_(settings),
+        source_(source),
+        statics_(statics),
+        aliasing_(graph),
+        flow_(layers_, statics, aliasing_),
+        propagator_(Target::OwnLowering, statics, aliasing_) {
     for (const Layer& layer : layers) {
-      if (layer.node->owningGraph() == &graph && layer.has(Precision::Static) && hasRule(layer.node, Rule::Weighted)) ++weightUsers_[*statics.identity(layer.node->input(1))];
+      if (layer.node->owningGraph() == &graph && layer.has(Precision::Static) &&
+          hasRule(layer.node, Rule::Weighted))
+        ++weightUsers_[*statics.identity(layer.node->input(1))];
     }
   }
 
@@ -45,17 +53,22 @@ class Placer {
   // A like-op must see a float tensor, but needs none of its values.
   void readShapeOnly(Node* node) {
     Value* quantized = hasRule(node, Rule::Like) ? propagator_.int8Of(node->input(0)) : nullptr;
-    if (quantized) node->replaceInput(0, Builder::before(node).script("def f(q: Tensor):\n    return torch.empty(q.size(), dtype=6)", {quantized}));
+    if (quantized)
+      node->replaceInput(0, Builder::before(node).script(
+                                "def f(q: Tensor):\n    return torch.empty(q.size(), dtype=6)", {quantized}));
   }
 
   bool gainsFromInt8(Node* node) {
-    const bool wanted = std::ranges::any_of(node->outputs(), [&](Value* output) { return flow_.isWanted(output); });
+    const bool wanted =
+        std::ranges::any_of(node->outputs(), [&](Value* output) { return flow_.isWanted(output); });
     if (node->kind() == prim::If) return wanted;
     if (!flow_.passesInt8(node)) return false;
-    if (node->kind() == prim::ListConstruct) return wanted && soleUser(node->output()) && !layers_.contains(soleUser(node->output()));
+    if (node->kind() == prim::ListConstruct)
+      return wanted && soleUser(node->output()) && !layers_.contains(soleUser(node->output()));
     // After add_scalar, a relu fuses.
     Node* before = pairQuantize(node->input(0));
-    const bool fuses = before && isAnyOf(node, {"aten::relu", "aten::relu_"}) && hasRule(before->input(0)->node(), Rule::Scalar);
+    const bool fuses = before && isAnyOf(node, {"aten::relu", "aten::relu_"}) &&
+                       hasRule(before->input(0)->node(), Rule::Scalar);
     return wanted || fuses || (opOf(node)->rule == Rule::Exact && opOf(node)->batchRank > 0);
   }
 
@@ -68,14 +81,17 @@ class Placer {
     if (layer.has(Precision::Dynamic)) {
       Builder builder = Builder::before(layer.node);
       Value* reduceRange = builder.constant(!isCell && !scheme.weight.sevenBits);
-      layer.node->replaceInput(0, insertTriple(builder, layer.node->input(0), reduceRange, builder.constant(at::kQUInt8)));
+      layer.node->replaceInput(
+          0, insertTriple(builder, layer.node->input(0), reduceRange, builder.constant(at::kQUInt8)));
     }
     roundWeights(layer, scheme, {.sevenBits = isCell}, source_, statics_);
   }
 
   void placeScalar(Layer& layer) {
     if (!propagator_.int8Of(layer.node->input(0))) return layer.decline("its input is not int8");
-    if (const Reason reason = guardScalar(layer.node, dequantizedFrom(layer.node->input(0)), Target::OwnLowering, statics_)) return layer.decline(*reason);
+    if (const Reason reason =
+            guardScalar(layer.node, dequantizedFrom(layer.node->input(0)), Target::OwnLowering, statics_))
+      return layer.decline(*reason);
     Node* placed = propagator_.propagate(layer.node);
     if (!placed) return layer.decline("its result is changed in place");
     layer.node = placed;
@@ -85,8 +101,10 @@ class Placer {
     const bool pinned = aliasing_.isPinned(fusedOutput(layer.node, statics_));
     Node* node = layer.node = makeFunctional(layer.node);
     const std::vector<Use> inputs = activationUses(node);
-    if (inputs[0].user != node) inputs[0].user->moveBefore(node);  // a list, whose elements may change until here
-    for (size_t i = 0; i < inputs.size(); ++i) inputs[i].user->replaceInput(inputs[i].offset, int8Input(inputs[i], layer.probes[i], scheme));
+    if (inputs[0].user != node)
+      inputs[0].user->moveBefore(node);  // a list, whose elements may change until here
+    for (size_t i = 0; i < inputs.size(); ++i)
+      inputs[i].user->replaceInput(inputs[i].offset, int8Input(inputs[i], layer.probes[i], scheme));
     if (hasRule(node, Rule::Weighted)) roundWeights(layer, scheme, needsOf(node, scheme), source_, statics_);
 
     Builder before = Builder::before(node);
@@ -119,7 +137,8 @@ class Placer {
     if (!origin) return {.ownsWeight = owns};
     // A scale that is known only on the device would give a shared weight one packing for each use.
     const bool keepsSharing = !statics_.isDeferred(origin->input(1)) || owns;
-    return {scheme.activation.sevenBits && !sevenBitGrids_.contains(origin), keepsSharing ? origin->input(1) : nullptr, owns};
+    return {scheme.activation.sevenBits && !sevenBitGrids_.contains(origin),
+            keepsSharing ? origin->input(1) : nullptr, owns};
   }
 
   Graph& graph_;
@@ -137,9 +156,12 @@ class Placer {
 
 }  // namespace
 
-void placeQuantDequant(Program& program, Layers& layers, const Settings& settings, QParamSource& source, StaticValues& statics) {
+void placeQuantDequant(Program& program, Layers& layers, const Settings& settings, QParamSource& source,
+                       StaticValues& statics) {
   for (Method& method : program.methods) {
-    const auto isHere = [&](const Layer& layer) { return layer.report.method == method.name && !layer.has(Precision::Float); };
+    const auto isHere = [&](const Layer& layer) {
+      return layer.report.method == method.name && !layer.has(Precision::Float);
+    };
     if (std::ranges::any_of(layers, isHere)) Placer(*method.graph, layers, settings, source, statics).run();
   }
 }

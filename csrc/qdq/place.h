@@ -10,6 +10,7 @@
 namespace jitquant {
 
 // A layer whose kernel turns out not to fit its input's grid is declined.
-void placeQuantDequant(Program& program, Layers& layers, const Settings& settings, QParamSource& source, StaticValues& statics);
+void placeQuantDequant(Program& program, Layers& layers, const Settings& settings, QParamSource& source,
+                       StaticValues& statics);
 
 }  // namespace jitquant

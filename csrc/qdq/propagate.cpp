@@ -36,12 +36,14 @@ void Propagator::dequantizeUses(Value* quantized, const std::vector<Use>& uses) 
 Node* Propagator::propagate(Node* node) {
   if (node->kind() == prim::If) return throughBranch(node);
   const Op* op = opOf(node);
-  if (!op || std::ranges::any_of(node->outputs(), [&](Value* output) { return aliasing_.isPinned(output); })) return nullptr;
+  if (!op || std::ranges::any_of(node->outputs(), [&](Value* output) { return aliasing_.isPinned(output); }))
+    return nullptr;
   // Torch's finalize fixes the mode later, so it is not known here.
   const bool modeIsOpen = target_ == Target::TorchFinalize && op->schema == "aten::dropout";
   if (!modeIsOpen && guardOf(node, statics_)) return nullptr;
   if (op->rule == Rule::Exact) return throughExact(node);
-  return op->rule == Rule::Inherit || op->rule == Rule::Fixed || op->rule == Rule::Scalar ? throughFloat(node) : nullptr;
+  return op->rule == Rule::Inherit || op->rule == Rule::Fixed || op->rule == Rule::Scalar ? throughFloat(node)
+                                                                                          : nullptr;
 }
 
 bool Propagator::propagateAll(Block* block) {
@@ -63,10 +65,13 @@ Node* Propagator::throughBranch(Node* branch) {
   for (Value* output : branch->outputs()) {
     std::vector<Node*> returns;
     for (Block* arm : branch->blocks()) {
-      if (arm->outputs()[output->offset()]->node()->kind() != prim::Uninitialized) returns.push_back(arm->return_node());
+      if (arm->outputs()[output->offset()]->node()->kind() != prim::Uninitialized)
+        returns.push_back(arm->return_node());
     }
     const auto isInt8 = [&](Node* end) { return int8Of(end->input(output->offset())) != nullptr; };
-    if (!isTensor(output) || aliasing_.isPinned(output) || returns.empty() || !std::ranges::all_of(returns, isInt8)) continue;
+    if (!isTensor(output) || aliasing_.isPinned(output) || returns.empty() ||
+        !std::ranges::all_of(returns, isInt8))
+      continue;
     for (Node* end : returns) end->replaceInput(output->offset(), int8Of(end->input(output->offset())));
     dequantizeUses(output->setType(c10::TensorType::get()), std::vector(output->uses()));
     changed = true;
@@ -83,7 +88,9 @@ Node* Propagator::throughExact(Node* node) {
     inputs.push_back(i);
   }
   if (inputs.empty() || node->outputs().empty()) return nullptr;
-  if (node->kind() == prim::ListConstruct && !node->output()->type()->isSubtypeOf(*c10::ListType::ofTensors())) return nullptr;
+  if (node->kind() == prim::ListConstruct &&
+      !node->output()->type()->isSubtypeOf(*c10::ListType::ofTensors()))
+    return nullptr;
   if (op->schema == "aten::stack" && !gridOrigin(int8Of(node->input(0)))) return nullptr;
 
   if (target_ == Target::OwnLowering) {
@@ -102,10 +109,14 @@ Node* Propagator::throughExact(Node* node) {
 Node* Propagator::throughFloat(Node* node) {
   const Op* op = opOf(node);
   Value* quantized = int8Of(node->input(0));
-  if (!quantized || (op->rule == Rule::Scalar ? guardScalar(node, quantized, target_, statics_).has_value() : !staysInRange(node, quantized))) return nullptr;
-  if (Value* plain = withSafeLayout(node, quantized, target_); plain != quantized) dequantizeEachUse(quantized = plain, {{node, 0}});
+  if (!quantized || (op->rule == Rule::Scalar ? guardScalar(node, quantized, target_, statics_).has_value()
+                                              : !staysInRange(node, quantized)))
+    return nullptr;
+  if (Value* plain = withSafeLayout(node, quantized, target_); plain != quantized)
+    dequantizeEachUse(quantized = plain, {{node, 0}});
   if (!op->int8InPlace || target_ == Target::OwnLowering) node = makeFunctional(node);
-  if (target_ == Target::TorchFinalize && op->rule == Rule::Scalar) node = avoidFaultyScalarKernels(node, quantized, statics_);
+  if (target_ == Target::TorchFinalize && op->rule == Rule::Scalar)
+    node = avoidFaultyScalarKernels(node, quantized, statics_);
   if (target_ == Target::TorchFinalize && mustStayInPlace(node, aliasing_)) {
     quantized = Builder::before(node).call("aten::detach", {quantized});
     dequantizeEachUse(quantized, {{node, 0}});

@@ -20,7 +20,8 @@ class Propagator {
   // Returns the node that stands in the op's place, or null if it declined.
   Node* propagate(Node* node);
 
-  // Every op that torch's prepare_jit leaves without an observer. Returns whether one was a scalar add or mul.
+  // Every op that torch's prepare_jit leaves without an observer. Returns whether one was a scalar add or
+  // mul.
   bool propagateAll(Block* block);
 
   // The quantized tensor that can stand in for `value`, or null.

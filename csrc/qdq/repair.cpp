@@ -30,7 +30,8 @@ bool isFresh(Value* value) {
       return result->node()->owningBlock() == arm && isFresh(result);
     });
   }
-  if (isInPlace(node)) return node->input(0)->node()->owningBlock() == node->owningBlock() && isFresh(node->input(0));
+  if (isInPlace(node))
+    return node->input(0)->node()->owningBlock() == node->owningBlock() && isFresh(node->input(0));
   return hasRule(node, Rule::Weighted) || hasRule(node, Rule::Observed) || is(node, "aten::relu");
 }
 
@@ -47,7 +48,8 @@ Reason guardWeightPair(Node* node, Value* weight, Target target, StaticValues& s
   if (!quantize) return guardFloat16(node, statics);
   const auto conv = convOf(node, statics);
   if (conv && !conv->paddingMode.empty()) return "its padding is a string";
-  if (conv && target == Target::TorchFinalize && (reachesDirectKernel(*conv) || reachesFaultyOneDnnKernel(*conv))) {
+  if (conv && target == Target::TorchFinalize &&
+      (reachesDirectKernel(*conv) || reachesFaultyOneDnnKernel(*conv))) {
     return "its kernel would give wrong numbers";
   }
   const bool perChannel = is(quantize, "aten::quantize_per_channel");
@@ -60,7 +62,8 @@ void dropUnusedTriples(Graph& graph) {
   for (Value* pair : allPairs(graph)) {
     if (!tripleChoice(pair)) continue;
     for (const Use& use : std::vector(pair->uses())) {
-      const bool hasKernel = is(use.user, "aten::linear") && use.offset == 0 && pairQuantize(use.user->input(1));
+      const bool hasKernel =
+          is(use.user, "aten::linear") && use.offset == 0 && pairQuantize(use.user->input(1));
       if (!hasKernel) bypass(use);
     }
     removeUnusedPair(pair);
@@ -74,7 +77,8 @@ void dropPairsAroundWrites(Graph& graph, const Aliasing& aliasing) {
     const bool fresh = isFresh(quantize->input(0));
     const std::vector<Node*> writers = aliasing.writersOf(pair);
     for (const Use& use : std::vector(pair->uses())) {
-      const bool unchanged = std::ranges::none_of(writers, [&](Node* writer) { return mayRunBetween(writer, quantize, use.user); });
+      const bool unchanged = std::ranges::none_of(
+          writers, [&](Node* writer) { return mayRunBetween(writer, quantize, use.user); });
       if (unchanged && hasRule(use.user, Rule::Weighted) && isActivationUse(use)) {
         dequantizeEachUse(quantize->output(), {use});
       } else if (!fresh) {
@@ -82,7 +86,8 @@ void dropPairsAroundWrites(Graph& graph, const Aliasing& aliasing) {
       }
     }
     // The one copy must not be matched as a kernel's input, as the kernel would miss the change.
-    if (fresh && pair->hasUses()) interpose(pair, [&] { return Builder::after(pair->node()).call("aten::alias", {pair}); });
+    if (fresh && pair->hasUses())
+      interpose(pair, [&] { return Builder::after(pair->node()).call("aten::alias", {pair}); });
     removeUnusedPair(pair);
   }
 }
@@ -95,8 +100,9 @@ void dropUnusableWeightPairs(Graph& graph, StaticValues& statics, QuantType type
     if (floatWeight(weight) == weight) continue;
     const auto tensor = statics.tensor(floatWeight(weight));
     // Static calibration has seen a weight that is computed from the inputs, as it has any activation.
-    const bool usable = type == QuantType::Static ? !tensor || !guardWeightPair(node, weight, target, statics)
-                                                  : op->family == Family::Linear && !guardWeightPair(node, weight, target, statics);
+    const bool usable = type == QuantType::Static
+                            ? !tensor || !guardWeightPair(node, weight, target, statics)
+                            : op->family == Family::Linear && !guardWeightPair(node, weight, target, statics);
     if (!usable) bypass({node, 1});
     if (!tensor || tensor->scalar_type() == at::kFloat) continue;
     bypass({node, 0});

@@ -14,7 +14,8 @@ std::optional<Module> observerOf(const Instance& instance, const Site& site) {
 // Torch's prepare_jit gives an instance that it never saw called no observers, so it borrows a sibling's.
 Instance lenderOf(const ObservedClass& owner, const Site& site) {
   for (const Instance& instance : owner.instances) {
-    if (const auto observer = observerOf(instance, site)) return {joinPath(instance.path, site.observer), *observer};
+    if (const auto observer = observerOf(instance, site))
+      return {joinPath(instance.path, site.observer), *observer};
   }
   fail(describePath(owner.instances[0].path), " has lost its observer '", site.observer, "'");
 }
@@ -31,8 +32,14 @@ bool isEightBits(at::ScalarType dtype) {
 
 class Chooser {
  public:
-  Chooser(const ObservedClass& owner, const ObservedMethod& method, QuantType type, Target target, Warnings& warnings)
-      : owner_(owner), method_(method), type_(type), target_(target), warnings_(warnings), weights_(owner.instances.size()) {}
+  Chooser(const ObservedClass& owner, const ObservedMethod& method, QuantType type, Target target,
+          Warnings& warnings)
+      : owner_(owner),
+        method_(method),
+        type_(type),
+        target_(target),
+        warnings_(warnings),
+        weights_(owner.instances.size()) {}
 
   Replacement choose(size_t index) {
     const Site& site = method_.sites[index];
@@ -47,9 +54,11 @@ class Chooser {
       if (isEightBits(spec.dtype)) result.kind = Kind::Triple;
     } else if (spec.dtype == at::kHalf) {
       if (site.role == Role::Weight && isFloatInAll(index)) result.kind = Kind::Float16;
-    } else if (!spec.placeholder && c10::isQIntType(spec.dtype) && (type_ == QuantType::Static ? isCalibrated(site) : isFloatInAll(index))) {
+    } else if (!spec.placeholder && c10::isQIntType(spec.dtype) &&
+               (type_ == QuantType::Static ? isCalibrated(site) : isFloatInAll(index))) {
       result.kind = Kind::Pair;
-      for (size_t i = 0; i < owner_.instances.size(); ++i) result.qparams.push_back(qparams(index, i, lender));
+      for (size_t i = 0; i < owner_.instances.size(); ++i)
+        result.qparams.push_back(qparams(index, i, lender));
     }
     return result;
   }
@@ -63,17 +72,20 @@ class Chooser {
   bool isFloatInAll(size_t site) {
     for (size_t i = 0; i < weights_.size(); ++i) {
       const auto& tensor = weight(site, i);
-      if (!tensor || tensor->scalar_type() != at::kFloat || tensor->numel() == 0 || !tensor->isfinite().all().item<bool>()) return false;
+      if (!tensor || tensor->scalar_type() != at::kFloat || tensor->numel() == 0 ||
+          !tensor->isfinite().all().item<bool>())
+        return false;
     }
     return true;
   }
 
   // Torch's finalize gets a pair regardless, as people convert uncalibrated modules to look at the graph.
   bool isCalibrated(const Site& site) const {
-    return target_ == Target::TorchFinalize || std::ranges::all_of(owner_.instances, [&](const Instance& instance) {
-      const auto observer = observerOf(instance, site);
-      return !observer || hasSeenData(*observer);
-    });
+    return target_ == Target::TorchFinalize ||
+           std::ranges::all_of(owner_.instances, [&](const Instance& instance) {
+             const auto observer = observerOf(instance, site);
+             return !observer || hasSeenData(*observer);
+           });
   }
 
   void chooseTable(size_t site, Replacement& result) {
@@ -90,10 +102,13 @@ class Chooser {
     const std::string path = joinPath(owner_.instances[instance].path, site.observer);
     if (!own) {
       const bool hasWeight = site.role == Role::Weight && weight(index, instance);
-      return hasWeight ? observeAfresh(lender, *weight(index, instance)) : calculateQParams(lender.module, lender.path);
+      return hasWeight ? observeAfresh(lender, *weight(index, instance))
+                       : calculateQParams(lender.module, lender.path);
     }
     if (type_ == QuantType::Dynamic) return observeOnce(*own, *weight(index, instance), path);
-    if (!hasSeenData(*own)) warnings_.push_back("observer '" + path + "' saw no data, so its qparams mean nothing: calibrate before converting");
+    if (!hasSeenData(*own))
+      warnings_.push_back("observer '" + path +
+                          "' saw no data, so its qparams mean nothing: calibrate before converting");
     return calculateQParams(*own, path);
   }
 
@@ -107,7 +122,8 @@ class Chooser {
 
 }  // namespace
 
-std::vector<Replacement> chooseReplacements(const ObservedClass& owner, const ObservedMethod& method, QuantType type, Target target, Warnings& warnings) {
+std::vector<Replacement> chooseReplacements(const ObservedClass& owner, const ObservedMethod& method,
+                                            QuantType type, Target target, Warnings& warnings) {
   Chooser chooser(owner, method, type, target, warnings);
   std::vector<Replacement> replacements;
   for (size_t i = 0; i < method.sites.size(); ++i) replacements.push_back(chooser.choose(i));

@@ -16,6 +16,7 @@ struct Replacement {
 };
 
 // One for each of the method's sites.
-std::vector<Replacement> chooseReplacements(const ObservedClass& owner, const ObservedMethod& method, QuantType type, Target target, Warnings& warnings);
+std::vector<Replacement> chooseReplacements(const ObservedClass& owner, const ObservedMethod& method,
+                                            QuantType type, Target target, Warnings& warnings);
 
 }  // namespace jitquant

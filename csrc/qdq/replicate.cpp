@@ -20,7 +20,8 @@ void moveIntoBranches(Node* quantize, const Aliasing& aliasing) {
   Value* result = quantize->input(0);
   Node* branch = result->node();
   if (branch->kind() != prim::If || (aliasing.isPinned(result) && !soleUser(result)) ||
-      !std::ranges::all_of(quantize->inputs().slice(1), [&](Value* input) { return isAvailableIn(branch, input); })) {
+      !std::ranges::all_of(quantize->inputs().slice(1),
+                           [&](Value* input) { return isAvailableIn(branch, input); })) {
     return;
   }
   // A new output, as the old one may have other users.
@@ -57,7 +58,8 @@ void replicateChooseQParams(Graph& graph, const Aliasing& aliasing) {
     if (hasOneUseInItsBlock(triple) && !aliasing.isWritten(triple)) continue;
     for (const Use& use : std::vector(triple->uses())) {
       Builder builder = Builder::before(use.user);
-      use.user->replaceInput(use.offset, insertTriple(builder, choice->input(0), choice->input(1), pairQuantize(triple)->input(3)));
+      use.user->replaceInput(use.offset, insertTriple(builder, choice->input(0), choice->input(1),
+                                                      pairQuantize(triple)->input(3)));
     }
     removeUnusedPair(triple);
   }
@@ -71,8 +73,8 @@ void replicateQuantize(Graph& graph, const Aliasing& aliasing) {
 
 void replicateDequantize(Graph& graph, const Aliasing& aliasing) {
   for (Node* node : allNodes(graph)) {
-    if (!is(node, "aten::dequantize") || aliasing.isPinned(node->output()) || aliasing.isPinned(node->input()) ||
-        hasOneUseInItsBlock(node->output())) {
+    if (!is(node, "aten::dequantize") || aliasing.isPinned(node->output()) ||
+        aliasing.isPinned(node->input()) || hasOneUseInItsBlock(node->output())) {
       continue;
     }
     dequantizeEachUse(node->input(), std::vector(node->output()->uses()));
@@ -84,9 +86,11 @@ void replicateChooseQParams(Graph& graph) {
   const Aliasing aliasing(graph, Aliasing::QuantPairs::Transparent);
   // A change to a triple's result would be lost in the copies.
   for (Node* node : allNodes(graph)) {
-    if (node->outputs().size() != 1 || !tripleChoice(node->output()) || !aliasing.isPinned(node->output())) continue;
+    if (node->outputs().size() != 1 || !tripleChoice(node->output()) || !aliasing.isPinned(node->output()))
+      continue;
     for (const Use& use : std::vector(node->output()->uses())) {
-      if (!is(use.user, "aten::linear")) use.user->replaceInput(use.offset, tripleChoice(node->output())->input(0));
+      if (!is(use.user, "aten::linear"))
+        use.user->replaceInput(use.offset, tripleChoice(node->output())->input(0));
     }
   }
   replicateChooseQParams(graph, aliasing);

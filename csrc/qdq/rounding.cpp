@@ -46,9 +46,12 @@ float bestScale(std::span<const float> row) {
 at::Tensor tapCoverage(const Conv& conv, const std::vector<int64_t>& extent) {
   at::Tensor coverage = at::ones({1});
   for (int64_t d = 0; d < conv.dims; ++d) {
-    const int64_t lastStart = std::max(extent[d] + conv.padding[d] - conv.dilation[d] * (conv.window[d] - 1) - 1, -conv.padding[d]);
-    const at::Tensor positions = at::arange(conv.window[d]).unsqueeze(1) * conv.dilation[d] + at::arange(-conv.padding[d], lastStart + 1, conv.stride[d]);
-    coverage = at::outer(coverage, ((positions >= 0) & (positions < extent[d])).to(at::kFloat).mean(1)).flatten();
+    const int64_t lastStart =
+        std::max(extent[d] + conv.padding[d] - conv.dilation[d] * (conv.window[d] - 1) - 1, -conv.padding[d]);
+    const at::Tensor positions = at::arange(conv.window[d]).unsqueeze(1) * conv.dilation[d] +
+                                 at::arange(-conv.padding[d], lastStart + 1, conv.stride[d]);
+    coverage =
+        at::outer(coverage, ((positions >= 0) & (positions < extent[d])).to(at::kFloat).mean(1)).flatten();
   }
   return coverage;
 }
@@ -65,10 +68,13 @@ QParams pairSafeRows(const at::Tensor& weight) {
   return {scale, at::zeros_like(scale, at::kInt)};
 }
 
-at::Tensor meanRoundingError(const at::Tensor& weight, const at::Tensor& scale, const ChannelMeans& input, const Conv& conv) {
+at::Tensor meanRoundingError(const at::Tensor& weight, const at::Tensor& scale, const ChannelMeans& input,
+                             const Conv& conv) {
   const at::Tensor taps = weight.detach().flatten(2), steps = scale.view({-1, 1, 1});
-  const at::Tensor errors = ((taps / steps).round_().mul_(steps).sub_(taps)).matmul(tapCoverage(conv, input.extent));
-  return at::bmm(errors.view({conv.groups, -1, errors.size(1)}), input.values.view({conv.groups, -1, 1})).flatten();
+  const at::Tensor errors =
+      ((taps / steps).round_().mul_(steps).sub_(taps)).matmul(tapCoverage(conv, input.extent));
+  return at::bmm(errors.view({conv.groups, -1, errors.size(1)}), input.values.view({conv.groups, -1, 1}))
+      .flatten();
 }
 
 }  // namespace jitquant

@@ -12,7 +12,9 @@ namespace jitquant {
 // saturate: 7 bits in general, and up to 8 where one weight stands out.
 QParams pairSafeRows(const at::Tensor& weight);
 
-// The mean error that rounding adds to each output channel of a convolution, given the mean of each input channel.
-at::Tensor meanRoundingError(const at::Tensor& weight, const at::Tensor& scale, const ChannelMeans& input, const Conv& conv);
+// The mean error that rounding adds to each output channel of a convolution, given the mean of each input
+// channel.
+at::Tensor meanRoundingError(const at::Tensor& weight, const at::Tensor& scale, const ChannelMeans& input,
+                             const Conv& conv);
 
 }  // namespace jitquant

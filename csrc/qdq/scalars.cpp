@@ -28,7 +28,8 @@ bool isAdd(Node* node) {
 
 Reason guardScalar(Node* node, Value* quantized, Target target, StaticValues& statics) {
   const auto number = statics.isLate(node->input(1)) ? std::nullopt : statics.number(node->input(1));
-  if (isAdd(node) && feedsSensitiveOp(node->output())) return "it feeds an op that a rounded constant would upset";
+  if (isAdd(node) && feedsSensitiveOp(node->output()))
+    return "it feeds an op that a rounded constant would upset";
   if (!number) return target == Target::TorchFinalize ? Reason() : "its scalar is not constant";
   if (!std::isfinite(*number)) return "its scalar is not finite";
   if (target == Target::TorchFinalize) return std::nullopt;
@@ -46,12 +47,17 @@ QParamValues scalarQParams(Builder& builder, Node* node, Value* quantized, Stati
   if (grid && isAdd(node)) {  // the kernel adds a whole number of steps
     number = std::nearbyint(number / grid->scale) * grid->scale;
     Builder before = Builder::before(node);
-    node->replaceInput(1, before.constant(isTensor(node->input(1)) ? IValue(at::scalar_tensor(number, at::kDouble)) : number));
+    node->replaceInput(
+        1,
+        before.constant(isTensor(node->input(1)) ? IValue(at::scalar_tensor(number, at::kDouble)) : number));
   }
   QParamValues qparams = grid ? uint8QParams(builder, *grid) : qparamsOfTensor(builder, quantized);
-  Node* both = builder.script(isAdd(node) ? kShiftedGrid : kScaledGrid, {qparams.scale, qparams.zeroPoint, number})->node();
+  Node* both =
+      builder.script(isAdd(node) ? kShiftedGrid : kScaledGrid, {qparams.scale, qparams.zeroPoint, number})
+          ->node();
   if (!grid) return {both->input(0), both->input(1), nullptr, qparams.dtype};
-  return uint8QParams(builder, {*statics.number(both->input(0)), static_cast<int64_t>(*statics.number(both->input(1)))});
+  return uint8QParams(
+      builder, {*statics.number(both->input(0)), static_cast<int64_t>(*statics.number(both->input(1)))});
 }
 
 // add_scalar_relu skips the relu if the number is a tensor, and add_scalar_out cannot widen its range.
@@ -63,7 +69,8 @@ Node* avoidFaultyScalarKernels(Node* node, Value* quantized, StaticValues& stati
     node->replaceInput(1, Builder::before(node).constant(*number));
   }
   const auto grid = knownGrid(quantized, statics);
-  const double shifted = grid && number ? static_cast<double>(grid->zeroPoint) - std::nearbyint(*number / grid->scale) : -1;
+  const double shifted =
+      grid && number ? static_cast<double>(grid->zeroPoint) - std::nearbyint(*number / grid->scale) : -1;
   return shifted >= 0 && shifted <= kLevels ? node : makeFunctional(node);
 }
 

@@ -34,7 +34,9 @@ Role roleOf(const Use& use, size_t depth) {
   }
   if (isObserverCall(user)) return roleOf(user->output(), depth + 1);
   const auto* callee = calleeOf(user);
-  return callee ? roleOf(callee->graph()->inputs()[use.offset - (user->kind() == prim::CallFunction)], depth + 1) : Role::Activation;
+  return callee
+             ? roleOf(callee->graph()->inputs()[use.offset - (user->kind() == prim::CallFunction)], depth + 1)
+             : Role::Activation;
 }
 
 Role roleOf(Value* value, size_t depth) {
@@ -49,7 +51,8 @@ class SiteFinder {
   explicit SiteFinder(const Module& root) {
     std::set<const void*> seen;
     forEachModule(root, [&](const std::string& path, const Module& module) {
-      if (seen.insert(module._ivalue().get()).second) instances_[module.type().get()].push_back({path, module});
+      if (seen.insert(module._ivalue().get()).second)
+        instances_[module.type().get()].push_back({path, module});
     });
   }
 
@@ -65,7 +68,8 @@ class SiteFinder {
 
  private:
   void reach(const c10::ClassTypePtr& type, const std::string& method) {
-    if (instances_.contains(type.get()) && type->findMethod(method) && reached_.emplace(type.get(), method).second) {
+    if (instances_.contains(type.get()) && type->findMethod(method) &&
+        reached_.emplace(type.get(), method).second) {
       pending_.emplace_back(type, method);
     }
   }
@@ -85,7 +89,8 @@ class SiteFinder {
 
   void visit(const c10::ClassTypePtr& type, const std::string& name) {
     torch::jit::Function& function = type->getMethod(name);
-    ObservedMethod observed{{name, torch::jit::toGraphFunction(function).graph()->copy(), function.getSchema()}, {}};
+    ObservedMethod observed{
+        {name, torch::jit::toGraphFunction(function).graph()->copy(), function.getSchema()}, {}};
     for (Node* node : allNodes(*observed.method.graph)) {
       if (callsFunction(node, "torch.nn.functional.linear")) replaceByLinear(node);
     }
@@ -116,7 +121,8 @@ std::optional<at::Tensor> attributeAt(Value* value, const Module& instance) {
 }
 
 // Flattens a copy of the method, in which a print keeps each wanted value alive and says which it is.
-void computeWeights(const ObservedMethod& method, const Module& instance, std::vector<std::optional<at::Tensor>>& weights) {
+void computeWeights(const ObservedMethod& method, const Module& instance,
+                    std::vector<std::optional<at::Tensor>>& weights) {
   Program program(instance, {method.method});
   const auto graph = program.methods[0].graph = method.method.graph->copy();
   int64_t index = 0;
@@ -133,14 +139,16 @@ void computeWeights(const ObservedMethod& method, const Module& instance, std::v
   flatten(program, ignored);
   StaticValues statics(program);
   for (Node* node : allNodes(*graph)) {
-    if (node->kind() == prim::Print && node->hasAttribute(attr::index)) weights[node->i(attr::index)] = statics.tensor(node->input());
+    if (node->kind() == prim::Print && node->hasAttribute(attr::index))
+      weights[node->i(attr::index)] = statics.tensor(node->input());
   }
 }
 
 }  // namespace
 
 bool isObserverCall(Node* node) {
-  if (node->kind() != prim::CallMethod || node->s(attr::name) != "forward" || node->inputs().size() != 2) return false;
+  if (node->kind() != prim::CallMethod || node->s(attr::name) != "forward" || node->inputs().size() != 2)
+    return false;
   Node* read = node->input(0)->node();
   return read->kind() == prim::GetAttr && read->input() == node->owningGraph()->inputs()[0] &&
          isObserverSlot(read->s(attr::name), read->output()->type());
@@ -149,7 +157,8 @@ bool isObserverCall(Node* node) {
 bool hasTorchObservers(const Module& root) {
   bool found = false;
   forEachModule(root, [&](const std::string&, const Module& module) {
-    for (const auto& attribute : module.type()->getAttributes()) found |= isObserverSlot(attribute.getName(), attribute.getType());
+    for (const auto& attribute : module.type()->getAttributes())
+      found |= isObserverSlot(attribute.getName(), attribute.getType());
   });
   return found;
 }

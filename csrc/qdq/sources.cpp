@@ -27,7 +27,8 @@ QParamValues CalibratedSource::weight(Builder& builder, Value* weight, const Lay
     entry->second = observers ? observeOnce(observers->weight, tensor, path) : pairSafeRows(tensor);
     const int64_t count = entry->second.scale.numel();
     if (settings_.schemes[layer.scheme].weight.axis && count != tensor.size(0)) {
-      fail("calculate_qparams of observer '", path, "' returned ", count, " scales for ", tensor.size(0), " channels");
+      fail("calculate_qparams of observer '", path, "' returned ", count, " scales for ", tensor.size(0),
+           " channels");
     }
   }
   return {builder.constant(entry->second.scale), builder.constant(entry->second.zeroPoint)};
@@ -35,9 +36,12 @@ QParamValues CalibratedSource::weight(Builder& builder, Value* weight, const Lay
 
 std::optional<at::Tensor> CalibratedSource::correctedBias(const Layer& layer, Value* weight, Value* scale) {
   const auto conv = convOf(layer.node, statics_);
-  const auto means = conv && !conv->transposed && conv->paddingMode.empty() ? calibration_.channelMeans(layer.probes[0], conv->dims + 2) : std::nullopt;
+  const auto means = conv && !conv->transposed && conv->paddingMode.empty()
+                         ? calibration_.channelMeans(layer.probes[0], conv->dims + 2)
+                         : std::nullopt;
   if (!means || means->values.numel() != conv->inputChannels) return std::nullopt;
-  at::Tensor& bias = biases_[{*statics_.identity(weight), *statics_.identity(layer.node->input(2)), layer.probes[0]}];
+  at::Tensor& bias =
+      biases_[{*statics_.identity(weight), *statics_.identity(layer.node->input(2)), layer.probes[0]}];
   if (!bias.defined()) {
     bias = -meanRoundingError(*statics_.tensor(weight), *statics_.tensor(scale), *means, *conv);
     if (const auto original = statics_.tensor(layer.node->input(2))) bias += original->detach();
@@ -49,12 +53,15 @@ QParamValues DeviceSource::activation(Builder& builder, int64_t probe) {
   Value* observer = builder.readPath(c10::str(name_, ".", probeName(probe), ".observer"));
   const QParamValues tensors = deferred(qparamsFromCall(builder, observer, "calculate_qparams"));
   return {builder.call("aten::Float", {tensors.scale}, c10::FloatType::get()),
-          builder.call("aten::Int", {tensors.zeroPoint}, c10::IntType::get()), nullptr, builder.constant(at::kQUInt8)};
+          builder.call("aten::Int", {tensors.zeroPoint}, c10::IntType::get()), nullptr,
+          builder.constant(at::kQUInt8)};
 }
 
 QParamValues DeviceSource::weight(Builder& builder, Value* weight, const Layer& layer) {
   const std::string measurer = "weight_observer_" + std::to_string(layer.scheme);
-  if (!holder_.hasattr(measurer)) holder_.register_module(measurer, weightMeasurer(holder_, settings_.schemes[layer.scheme].observers->weight));
+  if (!holder_.hasattr(measurer))
+    holder_.register_module(measurer,
+                            weightMeasurer(holder_, settings_.schemes[layer.scheme].observers->weight));
   return deferred(qparamsFromCall(builder, builder.readPath(joinPath(name_, measurer)), "measure", {weight}));
 }
 

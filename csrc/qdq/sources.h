@@ -16,7 +16,9 @@ class QParamSource {
   virtual QParamValues weight(Builder& builder, Value* weight, const Layer& layer) = 0;
 
   // A bias that makes up for the mean error of the rounded weight, if the means of the inputs are known.
-  virtual std::optional<at::Tensor> correctedBias(const Layer&, Value* /*weight*/, Value* /*scale*/) { return std::nullopt; }
+  virtual std::optional<at::Tensor> correctedBias(const Layer&, Value* /*weight*/, Value* /*scale*/) {
+    return std::nullopt;
+  }
 };
 
 class CalibratedSource : public QParamSource {

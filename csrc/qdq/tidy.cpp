@@ -19,7 +19,8 @@ constexpr auto kThroughPairs = Aliasing::QuantPairs::Transparent;
 
 void inlineAndFold(std::shared_ptr<Graph> graph) {
   // Inline takes each callee's cached graph, which still has calls if it first ran with optimization off.
-  for (size_t depth = 0; depth < kMaxNesting && std::ranges::any_of(allNodes(*graph), calleeOf); ++depth) torch::jit::Inline(*graph);
+  for (size_t depth = 0; depth < kMaxNesting && std::ranges::any_of(allNodes(*graph), calleeOf); ++depth)
+    torch::jit::Inline(*graph);
   // First, since a pair after a bare `y.add_(z)` is dead code until the readers of y are pointed at it.
   const Aliasing redirectReaders(*graph, kThroughPairs);
   torch::jit::ConstantPropagation(graph);
@@ -27,7 +28,8 @@ void inlineAndFold(std::shared_ptr<Graph> graph) {
   removeDeadCode(*graph);
 }
 
-void tidy(const Module& module, const Method& method, QuantType type, Target target, bool debug, Warnings& warnings) {
+void tidy(const Module& module, const Method& method, QuantType type, Target target, bool debug,
+          Warnings& warnings) {
   Graph& graph = *method.graph;
   if (type == QuantType::Static) liftLineUpsampling(graph);
   dropUnusedTriples(graph);
@@ -47,7 +49,9 @@ void tidy(const Module& module, const Method& method, QuantType type, Target tar
   replicateDequantize(graph, aliasing);
   const bool scalars = Propagator(target, statics, aliasing).propagateAll(graph.block());
   if (scalars && debug && target == Target::TorchFinalize) {
-    warnings.emplace_back("debug=True does not model the qparams of add_scalar and mul_scalar, so its numbers differ from the finalized module's");
+    warnings.emplace_back(
+        "debug=True does not model the qparams of add_scalar and mul_scalar, so its numbers differ from the "
+        "finalized module's");
   }
   dropNeedlessDequantize(graph, aliasing);
   removeDeadCode(graph);

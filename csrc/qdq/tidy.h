@@ -8,6 +8,7 @@ namespace jitquant {
 void inlineAndFold(std::shared_ptr<Graph> graph);
 
 // Brings the inlined graph of a method of `module` into the form that fuses.
-void tidy(const Module& module, const Method& method, QuantType type, Target target, bool debug, Warnings& warnings);
+void tidy(const Module& module, const Method& method, QuantType type, Target target, bool debug,
+          Warnings& warnings);
 
 }  // namespace jitquant

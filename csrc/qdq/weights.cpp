@@ -14,9 +14,10 @@ def f(table: Tensor, levels: int) -> Tuple[Tensor, Tensor]:
     return scale, -low / scale
 )";
 
+constexpr double kLargestBiasSteps = 1 << 30;
 constexpr const char* kLeastScale = R"(
-def f(bias: Tensor, input_scale: float, channels: int) -> Tensor:
-    return bias.abs().reshape([channels, -1]).amax([1]) / (input_scale * 1073741824.0)
+def f(bias: Tensor, input_scale: float, steps: float, channels: int) -> Tensor:
+    return bias.abs().reshape([channels, -1]).amax([1]) / (input_scale * steps)
 )";
 
 const Symbol& rowExtremesMark() {
@@ -28,7 +29,8 @@ Value* convert(Builder& builder, Value* value, at::ScalarType dtype) {
   return builder.call("aten::to", {value, dtype, false, false, IValue()});
 }
 
-Value* roundTable(Builder& builder, Value* table, const Layer& layer, const Scheme& scheme, QParamSource& source) {
+Value* roundTable(Builder& builder, Value* table, const Layer& layer, const Scheme& scheme,
+                  QParamSource& source) {
   const bool narrow = layer.has(Precision::Table4);
   // A 4-bit table survives a save only in the rowwise format, which finds its own qparams.
   const bool observed = !narrow && scheme.weight.floatZeroPoints && scheme.weight.tableBits == 8;
@@ -47,21 +49,27 @@ Value* roundTable(Builder& builder, Value* table, const Layer& layer, const Sche
 }
 
 // A channel whose weights are next to nothing, as batch norm can leave them, must still deliver its bias.
-Value* fitBias(Builder& builder, Value* scale, Value* bias, Value* inputScale, int64_t channels, StaticValues& statics) {
+Value* fitBias(Builder& builder, Value* scale, Value* bias, Value* inputScale, int64_t channels,
+               StaticValues& statics) {
   if (statics.get(bias)->isNone() || !statics.isStatic(inputScale)) return scale;
+  if (const auto known = statics.number(inputScale)) {
+    const double largestBias = statics.tensor(bias)->abs().max().item<double>();
+    if (largestBias <= statics.tensor(scale)->min().item<double>() * *known * kLargestBiasSteps) return scale;
+  }
   if (!isTensor(bias)) bias = builder.call("prim::unchecked_cast", {bias});
-  Value* least = builder.script(kLeastScale, {bias, builder.reuse(inputScale), channels});
-  const auto known = statics.tensor(least);
-  const bool fits = known && (*known <= *statics.tensor(scale)).all().item<bool>();
-  return fits ? scale : builder.call("aten::maximum", {scale, least});
+  return builder.call(
+      "aten::maximum",
+      {scale, builder.script(kLeastScale, {bias, builder.reuse(inputScale), kLargestBiasSteps, channels})});
 }
 
-Value* roundToInt8(Builder& builder, Value* weight, const Layer& layer, const Scheme& scheme, const WeightNeeds& needs,
-                   QParamSource& source, StaticValues& statics) {
+Value* roundToInt8(Builder& builder, Value* weight, const Layer& layer, const Scheme& scheme,
+                   const WeightNeeds& needs, QParamSource& source, StaticValues& statics) {
   // The kernels for transposed convolutions take one scale, so the observer is shown one channel.
   const auto conv = convOf(layer.node, statics);
   const bool perChannel = scheme.weight.axis && !(conv && conv->transposed);
-  Value* shown = scheme.weight.axis && !perChannel ? builder.call("aten::reshape", {weight, std::vector<int64_t>{1, -1}}) : weight;
+  Value* shown = scheme.weight.axis && !perChannel
+                     ? builder.call("aten::reshape", {weight, std::vector<int64_t>{1, -1}})
+                     : weight;
   QParamValues qparams = source.weight(builder, shown, layer);
   if (needs.sevenBits && !scheme.weight.sevenBits) {
     qparams.scale = builder.call("aten::mul", {qparams.scale, 2});
@@ -69,17 +77,21 @@ Value* roundToInt8(Builder& builder, Value* weight, const Layer& layer, const Sc
   }
   if (needs.inputScale) {
     const int64_t channels = perChannel ? statics.tensor(weight)->size(0) : 1;
-    qparams.scale = fitBias(builder, qparams.scale, layer.node->input(2), needs.inputScale, channels, statics);
+    qparams.scale =
+        fitBias(builder, qparams.scale, layer.node->input(2), needs.inputScale, channels, statics);
   }
-  if (const auto bias = needs.ownsWeight ? source.correctedBias(layer, weight, qparams.scale) : std::nullopt) {
+  if (const auto bias =
+          needs.ownsWeight ? source.correctedBias(layer, weight, qparams.scale) : std::nullopt) {
     layer.node->replaceInput(2, builder.constant(*bias));
   }
   if (perChannel) {
     qparams.axis = builder.constant(0);
   } else {
     const auto scale = statics.tensor(qparams.scale), zeroPoint = statics.tensor(qparams.zeroPoint);
-    qparams.scale = scale ? builder.constant(scale->item<double>()) : builder.call("aten::Float", {qparams.scale}, c10::FloatType::get());
-    qparams.zeroPoint = zeroPoint ? builder.constant(zeroPoint->item<int64_t>()) : builder.call("aten::Int", {qparams.zeroPoint}, c10::IntType::get());
+    qparams.scale = scale ? builder.constant(scale->item<double>())
+                          : builder.call("aten::Float", {qparams.scale}, c10::FloatType::get());
+    qparams.zeroPoint = zeroPoint ? builder.constant(zeroPoint->item<int64_t>())
+                                  : builder.call("aten::Int", {qparams.zeroPoint}, c10::IntType::get());
   }
   qparams.dtype = builder.constant(at::kQInt8);
   return insertPair(builder, weight, qparams);
@@ -87,12 +99,14 @@ Value* roundToInt8(Builder& builder, Value* weight, const Layer& layer, const Sc
 
 }  // namespace
 
-void roundWeights(const Layer& layer, const Scheme& scheme, const WeightNeeds& needs, QParamSource& source, StaticValues& statics) {
+void roundWeights(const Layer& layer, const Scheme& scheme, const WeightNeeds& needs, QParamSource& source,
+                  StaticValues& statics) {
   for (const Use& use : weightUses(layer.node)) {
     Builder builder = Builder::before(use.user);
     Value* weight = valueOf(use);
     if (layer.has(Precision::Float16)) {
-      weight = builder.call("aten::_saturate_weight_to_fp16", {convert(builder, convert(builder, weight, at::kHalf), at::kFloat)});
+      weight = builder.call("aten::_saturate_weight_to_fp16",
+                            {convert(builder, convert(builder, weight, at::kHalf), at::kFloat)});
     } else if (layer.has(Precision::Table8) || layer.has(Precision::Table4)) {
       weight = roundTable(builder, weight, layer, scheme, source);
     } else {

@@ -11,7 +11,8 @@ struct WeightNeeds {
   bool ownsWeight = false;      // a shared weight is packed once only if its bias is shared too
 };
 
-void roundWeights(const Layer& layer, const Scheme& scheme, const WeightNeeds& needs, QParamSource& source, StaticValues& statics);
+void roundWeights(const Layer& layer, const Scheme& scheme, const WeightNeeds& needs, QParamSource& source,
+                  StaticValues& statics);
 
 // Whether a table's quantize node uses just each row's minimum and maximum, as the rowwise kernels do.
 bool usesRowExtremes(const Node* quantize);

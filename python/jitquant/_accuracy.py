@@ -40,7 +40,12 @@ class Judge:
     """Compares modules with the float model, each from the state that it starts in."""
 
     def __init__(
-        self, model: ScriptModule, samples: Sequence[Sample], min_sqnr: float | None, metric: Metric | None, max_drop: float | None
+        self,
+        model: ScriptModule,
+        samples: Sequence[Sample],
+        min_sqnr: float | None,
+        metric: Metric | None,
+        max_drop: float | None,
     ) -> None:
         self.samples = samples
         self._min_sqnr, self._metric, self._max_drop = min_sqnr, metric, max_drop

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 from torch.jit import ScriptModule
+from torch.jit._fuser import optimized_execution
 
 from jitquant._errors import QuantizationError
 from jitquant._measure import Sample, call
@@ -24,7 +25,7 @@ def calibrate(prepared: ScriptModule, samples: Iterable[Sample], has_probes: boo
     kept: list[Sample] = []
     poisoned: list[int] = []
     room = _MOST_KEPT_BYTES
-    with torch.no_grad(), torch.jit.optimized_execution(False):
+    with torch.no_grad(), optimized_execution(False):
         for number, sample in enumerate(samples, 1):
             if number % _LOGGED_EVERY == 1:
                 _LOG.info("Calibrating on input %d", number)
@@ -34,17 +35,23 @@ def calibrate(prepared: ScriptModule, samples: Iterable[Sample], has_probes: boo
                 poisoned.append(number)
             elif wanted:
                 # An iterator may fill one buffer again and again.
-                kept.append(Sample(*map_tensors(lambda tensor: tensor.detach().clone(), (sample.args, sample.kwargs))))
+                kept.append(
+                    Sample(*map_tensors(lambda tensor: tensor.detach().clone(), (sample.args, sample.kwargs)))
+                )
                 room -= sum(tensor.numel() * tensor.element_size() for tensor in _tensors(sample))
             if not has_probes and (room <= 0 or len(kept) == _MOST_KEPT):
                 break
     if poisoned and not kept:
         raise QuantizationError("every input holds values that are not finite (NaN or Inf)")
     if poisoned:
-        text = f"input {poisoned[0]} holds values that are not finite (NaN or Inf); such inputs are not measured"
+        text = (
+            f"input {poisoned[0]} holds values that are not finite (NaN or Inf); such inputs are not measured"
+        )
         warnings.warn(text, stacklevel=1)
     if not kept:
-        raise QuantizationError("inputs is empty, so there is nothing to calibrate on; pass None to do without")
+        raise QuantizationError(
+            "inputs is empty, so there is nothing to calibrate on; pass None to do without"
+        )
     return kept
 
 
@@ -68,4 +75,6 @@ def _run(prepared: ScriptModule, sample: Sample, number: int) -> object:
         given = ", ".join(f"{str(t.dtype).removeprefix('torch.')} {list(t.shape)}" for t in _tensors(sample))
         lines = str(error).strip().splitlines() or [type(error).__name__]
         cause = lines[-1] if "TorchScript interpreter" in lines[0] else lines[0]
-        raise QuantizationError(f"the model rejects input {number} ({given or 'no tensors'}): {cause}") from None
+        raise QuantizationError(
+            f"the model rejects input {number} ({given or 'no tensors'}): {cause}"
+        ) from None

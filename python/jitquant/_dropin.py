@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 from torch.jit import ScriptModule
+from torch.jit._fuser import optimized_execution
 
 from jitquant._errors import QuantizationError
 from jitquant._extension import core
-from jitquant._modules import MODES, become, unwrap, unwrap_callable, wrap
+from jitquant._modules import MODES, become, unwrap, unwrap_callable, wrap, wrap_for_calibration
 from jitquant._qconfig import QConfigDict, observer_pairs
 from jitquant._report import Layer
 
@@ -27,20 +28,28 @@ def prepare_jit(model: ScriptModule, qconfig_dict: QConfigDict, inplace: bool = 
     return _deliver(model, _prepare(model, qconfig_dict, _STATIC), inplace)
 
 
-def prepare_dynamic_jit(model: ScriptModule, qconfig_dict: QConfigDict, inplace: bool = False) -> ScriptModule:
+def prepare_dynamic_jit(
+    model: ScriptModule, qconfig_dict: QConfigDict, inplace: bool = False
+) -> ScriptModule:
     """Prepares for `convert_dynamic_jit`, which needs no calibration."""
     return _deliver(model, _prepare(model, qconfig_dict, _DYNAMIC), inplace)
 
 
 def convert_jit(
-    model: ScriptModule, inplace: bool = False, debug: bool = False, preserved_attrs: Iterable[str] | None = None
+    model: ScriptModule,
+    inplace: bool = False,
+    debug: bool = False,
+    preserved_attrs: Iterable[str] | None = None,
 ) -> ScriptModule:
     """Quantizes a calibrated module from our `prepare_jit` or torch's. `debug` stops at Q/DQ nodes."""
     return _deliver(model, _convert(unwrap(model), _STATIC, debug, preserved_attrs), inplace)
 
 
 def convert_dynamic_jit(
-    model: ScriptModule, inplace: bool = False, debug: bool = False, preserved_attrs: Iterable[str] | None = None
+    model: ScriptModule,
+    inplace: bool = False,
+    debug: bool = False,
+    preserved_attrs: Iterable[str] | None = None,
 ) -> ScriptModule:
     """Quantizes a module from our `prepare_dynamic_jit` or torch's."""
     return _deliver(model, _convert(unwrap(model), _DYNAMIC, debug, preserved_attrs), inplace)
@@ -57,11 +66,13 @@ def quantize_jit(
     """Static quantization. `run_fn(prepared, *run_args)` calibrates."""
     unwrap(model)
     if not callable(run_fn) or run_args is None:
-        raise QuantizationError("static quantization needs calibration: pass run_fn, and a list of run_args for it")
+        raise QuantizationError(
+            "static quantization needs calibration: pass run_fn, and a list of run_args for it"
+        )
     prepared = _prepare(model, qconfig_dict, _STATIC, share_weights=True)
     # Profiling and optimizing a graph that is about to be thrown away costs more than it saves.
-    with torch.jit.optimized_execution(False):
-        run_fn(wrap(prepared), *run_args)
+    with optimized_execution(False):
+        run_fn(wrap_for_calibration(prepared), *run_args)
     return _deliver(model, _convert(prepared, _STATIC, debug), inplace)
 
 

@@ -26,7 +26,8 @@ def script_qconfig_dict(qconfig_dict: QConfigDict) -> dict[str, QConfig | None]:
     """`script_qconfig` for each value that is not None."""
     if not isinstance(qconfig_dict, Mapping):
         raise QuantizationError(
-            f"qconfig_dict must map module paths to qconfigs, such as {{'': qconfig}}, not be a {type(qconfig_dict).__name__}"
+            f"qconfig_dict must map module paths to qconfigs, such as {{'': qconfig}}, "
+            f"not be a {type(qconfig_dict).__name__}"
         )
     for key in qconfig_dict:
         if not isinstance(key, str):
@@ -39,7 +40,9 @@ def script_qconfig_dict(qconfig_dict: QConfigDict) -> dict[str, QConfig | None]:
 
 def observer_pairs(qconfig_dict: QConfigDict) -> dict[str, tuple[Any, Any] | None]:
     scripted = script_qconfig_dict(qconfig_dict)
-    return {path: (qconfig.activation, qconfig.weight) if qconfig else None for path, qconfig in scripted.items()}
+    return {
+        path: (qconfig.activation, qconfig.weight) if qconfig else None for path, qconfig in scripted.items()
+    }
 
 
 def _script_observer(factory: Any) -> Any:
@@ -52,4 +55,6 @@ def _script_observer(factory: Any) -> Any:
         return unwrap(torch.jit.script(observer))
     except Exception as error:
         name = type(observer).__name__
-        raise QuantizationError(f"the qconfig's observer {name} does not compile as TorchScript: {error}") from error
+        raise QuantizationError(
+            f"the qconfig's observer {name} does not compile as TorchScript: {error}"
+        ) from error

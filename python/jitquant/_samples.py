@@ -25,26 +25,36 @@ class Signature:
 
     def samples(self, inputs: Any) -> Iterator[Sample]:
         """One sample for each item. A lone tensor, dict or tuple of arguments is one item."""
-        lone_call = isinstance(inputs, tuple) and len(self._required) > 1 and not any(map(_is_container, inputs))
+        lone_call = (
+            isinstance(inputs, tuple) and len(self._required) > 1 and not any(map(_is_container, inputs))
+        )
         if isinstance(inputs, Tensor | Mapping) or lone_call:
             inputs = [inputs]
         if not isinstance(inputs, Iterable) or isinstance(inputs, str | bytes):
-            raise QuantizationError(f"inputs must be an iterable of tensors, tuples or dicts, not {type(inputs).__name__}")
+            raise QuantizationError(
+                f"inputs must be an iterable of tensors, tuples or dicts, not {type(inputs).__name__}"
+            )
         return map(self.sample, inputs)
 
     def sample(self, item: Any) -> Sample:
         if isinstance(item, Sample):
             return item
-        if isinstance(item, Mapping) and (self._first_kind() != "DictType" or isinstance(item.get(self._names[0]), Mapping)):
+        if isinstance(item, Mapping) and (
+            self._first_kind() != "DictType" or isinstance(item.get(self._names[0]), Mapping)
+        ):
             extra = sorted(map(str, item.keys() - set(self._names)))
             if extra and all(name in item for name in self._required):
-                self._tell(f"{self} does not take {', '.join(extra)}, which the inputs have; they were left out")
+                self._tell(
+                    f"{self} does not take {', '.join(extra)}, which the inputs have; they were left out"
+                )
                 item = {name: item[name] for name in self._names if name in item}
             return Sample((), dict(item))
         if not isinstance(item, tuple | list) or self._is_first_argument(item):
             return Sample((item,))
         if len(item) > len(self._names):  # a DataLoader also yields the labels
-            self._tell(f"{self} takes fewer arguments than the {len(item)} of each input; the last were left out")
+            self._tell(
+                f"{self} takes fewer arguments than the {len(item)} of each input; the last were left out"
+            )
         return Sample(tuple(item[: len(self._names)]))
 
     def positional(self, item: Any) -> tuple[Any, ...]:

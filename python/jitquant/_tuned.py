@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 import torch
 from torch.jit import ScriptModule
+from torch.jit._fuser import optimized_execution
 
 from jitquant import _accuracy, _choices, _measure
 from jitquant._calibrate import calibrate
@@ -21,7 +22,7 @@ from jitquant._dropin import explain
 from jitquant._errors import QuantizationError
 from jitquant._extension import core
 from jitquant._files import load_model
-from jitquant._modules import MODES, unwrap, unwrap_callable, wrap
+from jitquant._modules import MODES, unwrap, unwrap_callable, wrap, wrap_for_calibration
 from jitquant._recipe import read_recipe
 from jitquant._report import Layer, Report
 from jitquant._samples import Signature
@@ -37,7 +38,7 @@ class Result:
     _qdq: Callable[[], ScriptModule] = field(repr=False, compare=False)
 
     def qdq_module(self) -> ScriptModule:
-        """The same decisions as quantize and dequantize nodes around float ops, which is what export takes."""
+        """The same decisions as quantize and dequantize nodes around float ops, for export."""
         return self._qdq()
 
 
@@ -72,8 +73,13 @@ def quantize(
         judge = _accuracy.Judge(reference, samples, min_sqnr, metric, max_drop)
         quantized, sqnr, errors = job.search(judge)
         if samples and sqnr is None and metric is None and min_sqnr is not None:
-            warnings.warn("the model has no float output, so its accuracy was not checked: pass a metric", stacklevel=1)
-        layers = [replace(layer, sqnr=errors.get(layer.name)) if layer.kernel else layer for layer in explain(quantized)]
+            warnings.warn(
+                "the model has no float output, so its accuracy was not checked: pass a metric", stacklevel=1
+            )
+        layers = [
+            replace(layer, sqnr=errors.get(layer.name)) if layer.kernel else layer
+            for layer in explain(quantized)
+        ]
         for text in _choices.unmet(job.choices, layers):
             warnings.warn(text, stacklevel=1)
         report = _measured(Report(layers, engine, 0, 0, sqnr=sqnr), reference, quantized, samples)
@@ -91,7 +97,14 @@ def preview(model: ScriptModule) -> list[Layer]:
 class _Job:
     """One prepared module, converted again from the same statistics for each plan that is tried."""
 
-    def __init__(self, module: torch._C.ScriptModule, mode: int, choices: Choices, skip: str | Iterable[str], engine: str) -> None:
+    def __init__(
+        self,
+        module: torch._C.ScriptModule,
+        mode: int,
+        choices: Choices,
+        skip: str | Iterable[str],
+        engine: str,
+    ) -> None:
         _LOG.info("Reading the model")
         self._prepared, self._engine = core.prepare_tuned(module, mode, choices), engine
         self._planned = [Layer(*row) for row in core.preview(self._prepared)]
@@ -102,9 +115,13 @@ class _Job:
     def calibrate(self, inputs: Iterable[Any] | None) -> list[_measure.Sample]:
         if inputs is None:
             return []
-        precisions = [layer.precision for layer in self._planned] + [wish for wish, _ in self.choices.values()]
+        precisions = [layer.precision for layer in self._planned] + [
+            wish for wish, _ in self.choices.values()
+        ]
         has_probes = "static" in precisions
-        return calibrate(wrap(self._prepared), Signature(self._prepared).samples(inputs), has_probes)
+        return calibrate(
+            wrap_for_calibration(self._prepared), Signature(self._prepared).samples(inputs), has_probes
+        )
 
     def search(self, judge: _accuracy.Judge) -> tuple[ScriptModule, float | None, dict[str, float]]:
         """The module, its SQNR, and that of each layer."""
@@ -114,7 +131,7 @@ class _Job:
         if score.passes and not judge.samples:
             return module, None, {}
         trial = core.Trial(self._prepared, self._reverted | self.choices)
-        with torch.jit.optimized_execution(False):  # which the trial module then keeps for good
+        with optimized_execution(False):  # which the trial module then keeps for good
             errors = _accuracy.layer_errors(trial, judge.samples)
         if score.passes:
             return module, score.sqnr, errors
@@ -126,15 +143,24 @@ class _Job:
             return tried.passes
 
         _accuracy.progress(f"The target is missed ({score}), so sensitive layers go back to float")
-        ranked = _accuracy.rank(trial, [name for name in trial.layers if name not in self.choices], errors, judge)
+        ranked = _accuracy.rank(
+            trial, [name for name in trial.layers if name not in self.choices], errors, judge
+        )
         chosen = _accuracy.fewest_in_float(ranked, passes)
         self._reverted |= _too_sensitive(ranked if chosen is None else chosen)
         module = self._convert()
         score = judge.score(module)
         if chosen is None:
-            warnings.warn(f"the accuracy target cannot be met ({score}), even with every layer in float that the recipe leaves open", stacklevel=1)
+            warnings.warn(
+                f"the accuracy target cannot be met ({score}), "
+                "even with every layer in float that the recipe leaves open",
+                stacklevel=1,
+            )
         elif len(chosen) == len(trial.layers):
-            warnings.warn("the accuracy target cannot be met with any layer quantized, so all stay in float", stacklevel=1)
+            warnings.warn(
+                "the accuracy target cannot be met with any layer quantized, so all stay in float",
+                stacklevel=1,
+            )
         return module, score.sqnr, errors
 
     def qdq_module(self) -> ScriptModule:
@@ -150,33 +176,47 @@ def _too_sensitive(names: Iterable[str]) -> Choices:
     return dict.fromkeys(names, ("float", "it is too sensitive: the accuracy target needs it in float"))
 
 
-def _check_options(mode: str, inputs: object, min_sqnr: object, metric: object, max_drop: object, choices: Choices) -> None:
+def _check_options(
+    mode: str, inputs: object, min_sqnr: object, metric: object, max_drop: object, choices: Choices
+) -> None:
     if mode not in MODES:
         raise QuantizationError(f"mode must be 'auto', 'static' or 'dynamic', not {mode!r}")
-    if inputs is None and (mode == "static" or any(precision == "static" for precision, _ in choices.values())):
+    if inputs is None and (
+        mode == "static" or any(precision == "static" for precision, _ in choices.values())
+    ):
         asker = "mode 'static'" if mode == "static" else "the recipe has static layers, and so"
         raise QuantizationError(f"{asker} needs inputs to calibrate on")
     if (metric is None) != (max_drop is None) or not (metric is None or callable(metric)):
-        raise QuantizationError("metric, a function of a module, and max_drop, how far it may fall, go together")
+        raise QuantizationError(
+            "metric, a function of a module, and max_drop, how far it may fall, go together"
+        )
     for name, value in (("min_sqnr", min_sqnr), ("max_drop", max_drop)):
         if value is not None and (not isinstance(value, int | float) or math.isnan(value)):
             raise QuantizationError(f"{name} must be a number or None, not {value!r}")
 
 
 def _in_eval_mode(model: ScriptModule) -> ScriptModule:
-    if not any(getattr(module, "training", False) is True for module in model.modules() if module._c.hasattr("training")):
+    parts: list[Any] = [unwrap(part) for part in model.modules()]
+    if not any(part.hasattr("training") and part.getattr("training") for part in parts):
         return model
     return wrap(model._c.__deepcopy__({})).eval()
 
 
-def _measured(report: Report, model: ScriptModule, quantized: ScriptModule, samples: Sequence[_measure.Sample]) -> Report:
+def _measured(
+    report: Report, model: ScriptModule, quantized: ScriptModule, samples: Sequence[_measure.Sample]
+) -> Report:
     _LOG.info("Measuring size and latency")
-    report = replace(report, float_bytes=_measure.saved_size(model), quantized_bytes=_measure.saved_size(quantized))
+    report = replace(
+        report, float_bytes=_measure.saved_size(model), quantized_bytes=_measure.saved_size(quantized)
+    )
     if not samples:
         return report
     before, after = _measure.latencies([model, quantized], samples)
     if after > _TIMING_NOISE * before:
-        warnings.warn(f"the result is slower than float on this machine: {after:.3g} ms against {before:.3g} ms", stacklevel=1)
+        warnings.warn(
+            f"the result is slower than float on this machine: {after:.3g} ms against {before:.3g} ms",
+            stacklevel=1,
+        )
     return replace(report, float_latency_ms=before, quantized_latency_ms=after)
 
 

@@ -29,7 +29,8 @@ def prepare(
 ) -> ScriptModule:
     """A copy of `model` with `reset_observers_<m>`, `observe_<m>`, `quantize_<m>` and `quantized_<m>`.
 
-    `example_inputs`, a tuple of arguments or a list of such tuples, are bundled for torch's device-side helper.
+    `example_inputs`, a tuple of arguments or a list of such tuples, are bundled for torch's device-side
+    helper.
     """
     module = unwrap(model)
     if mode not in ("dynamic", "static"):
@@ -40,7 +41,9 @@ def prepare(
     qconfigs = observer_pairs(_default_qconfigs(wrap(module)) if qconfig_dict is None else qconfig_dict)
     prepared = core.prepare_on_device(module, qconfigs, methods, MODES[mode])
     if example_inputs is not None:
-        _bundle(prepared, methods[0], example_inputs if isinstance(example_inputs, list) else [example_inputs])
+        _bundle(
+            prepared, methods[0], example_inputs if isinstance(example_inputs, list) else [example_inputs]
+        )
     return wrap(prepared)
 
 
@@ -52,7 +55,8 @@ def _default_qconfigs(model: ScriptModule) -> QConfigDict:
     tables = {
         path: qconfig.float_qparams_weight_only_qconfig
         for path, module in model.named_modules()
-        if getattr(module, "original_name", "").endswith(("Embedding", "EmbeddingBag")) and not list(module.children())
+        if getattr(module, "original_name", "").endswith(("Embedding", "EmbeddingBag"))
+        and not list(module.children())
     }
     return {"": qconfig.QConfig(activation=observer.MinMaxObserver, weight=weight), **tables}
 
@@ -61,7 +65,9 @@ def _bundle(prepared: Any, method: str, examples: Iterable[Any]) -> None:
     if prepared._has_method("get_all_bundled_inputs"):
         raise QuantizationError("the module has bundled inputs already: leave out example_inputs")
     signature = Signature(prepared, method)
-    calls = [map_tensors(lambda tensor: tensor.detach().clone(), signature.positional(item)) for item in examples]
+    calls = [
+        map_tensors(lambda tensor: tensor.detach().clone(), signature.positional(item)) for item in examples
+    ]
     if not calls:
         raise QuantizationError("example_inputs is empty")
     kind = torch._C.ListType(torch._C.TupleType([argument.type for argument in signature.arguments]))

@@ -68,11 +68,15 @@ def replicate_dequantize(graph: Graph) -> None:
 def _quant_type(given: SupportsInt, by_torch_name: SupportsInt | None) -> int:
     value = int(given if by_torch_name is None else by_torch_name)
     if value not in (MODES["dynamic"], MODES["static"]):
-        raise QuantizationError(f"quant_type must be QuantType.DYNAMIC (0) or QuantType.STATIC (1), not {value}")
+        raise QuantizationError(
+            f"quant_type must be QuantType.DYNAMIC (0) or QuantType.STATIC (1), not {value}"
+        )
     return value
 
 
 def _graph(graph: object) -> Graph:
     if not isinstance(graph, Graph):
-        raise QuantizationError(f"expected a TorchScript graph, such as module.graph, not {type(graph).__name__}")
+        raise QuantizationError(
+            f"expected a TorchScript graph, such as module.graph, not {type(graph).__name__}"
+        )
     return graph

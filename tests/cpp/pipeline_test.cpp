@@ -21,16 +21,19 @@ Graph& forwardOf(const Module& module) {
 Module observer(at::ScalarType dtype, const std::string& qparams) {
   Module module("__torch__.Observer");
   module.register_attribute("dtype", c10::IntType::get(), dtype);
-  module.define("def forward(self, x):\n    return x\ndef calculate_qparams(self):\n    return " + qparams + "\n");
+  module.define("def forward(self, x):\n    return x\ndef calculate_qparams(self):\n    return " + qparams +
+                "\n");
   return module;
 }
 
 // What torch's prepare_jit makes of a linear layer, with the method under the given name.
-Module observedLinear(const std::string& method, const std::string& qparams = "torch.tensor([0.05]), torch.tensor([0])") {
+Module observedLinear(const std::string& method,
+                      const std::string& qparams = "torch.tensor([0.05]), torch.tensor([0])") {
   Module module("__torch__.Observed");
   module.register_parameter("weight", at::randn({4, 4}), false);
   module.register_module("_observer_0", observer(at::kQInt8, qparams));
-  module.define("def " + method + "(self, x):\n    return torch.linear(x, self._observer_0.forward(self.weight))\n");
+  module.define("def " + method +
+                "(self, x):\n    return torch.linear(x, self._observer_0.forward(self.weight))\n");
   return module;
 }
 
@@ -38,8 +41,12 @@ TEST(InsertQuantDequant, ObserversBecomeAttributesAndPairs) {
   const Module prepared = observedLinear("forward");
   Warnings warnings;
   const Module result = insertQuantDequant(prepared, "forward", false, false, QuantType::Static, warnings);
-  torch::jit::testing::FileCheck().check("_scale_0")->check("aten::quantize_per_tensor")->check_next("aten::dequantize")
-      ->check_not("CallMethod")->run(forwardOf(result));
+  torch::jit::testing::FileCheck()
+      .check("_scale_0")
+      ->check("aten::quantize_per_tensor")
+      ->check_next("aten::dequantize")
+      ->check_not("CallMethod")
+      ->run(forwardOf(result));
   EXPECT_FALSE(result.hasattr("_observer_0"));
   EXPECT_TRUE(prepared.hasattr("_observer_0"));
 }
@@ -54,8 +61,12 @@ TEST(InsertQuantDequant, BadQParamsLeaveTheModuleAsItWas) {
 
 TEST(InsertQuantDequant, OnTheDeviceQParamsComeFromCalls) {
   Warnings warnings;
-  const Module result = insertQuantDequantOnDevice(observedLinear("observe_run"), "observe_run", false, false, QuantType::Dynamic, warnings);
-  torch::jit::testing::FileCheck().check("calculate_qparams")->check_next("prim::TupleUnpack")->check("aten::quantize_per_tensor")
+  const Module result = insertQuantDequantOnDevice(observedLinear("observe_run"), "observe_run", false, false,
+                                                   QuantType::Dynamic, warnings);
+  torch::jit::testing::FileCheck()
+      .check("calculate_qparams")
+      ->check_next("prim::TupleUnpack")
+      ->check("aten::quantize_per_tensor")
       ->run(*result.get_method("quantize_run").graph());
   EXPECT_TRUE(result.hasattr("_observer_0"));
 }
@@ -65,7 +76,8 @@ TEST(Pipeline, QuantizesWithoutPython) {
   Module model("__torch__.Net");
   model.register_parameter("filters", at::randn({8, 3, 3, 3}), false);
   model.register_parameter("head", at::randn({4, 6}), false);
-  model.define("def forward(self, x):\n    return torch.linear(torch.conv2d(x, self.filters).relu(), self.head)\n");
+  model.define(
+      "def forward(self, x):\n    return torch.linear(torch.conv2d(x, self.filters).relu(), self.head)\n");
   const at::Tensor input = at::randn({4, 3, 8, 8});
   Warnings warnings;
   Module prepared = prepareTuned(model, Mode::Auto, {}, warnings);

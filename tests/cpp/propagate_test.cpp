@@ -86,7 +86,8 @@ TEST(Propagate, AScalarSumGetsTheGridThatItsKernelDerives) {
   # CHECK-NEXT: value=0.10392
   # CHECK-NEXT: value=0]
   %a : Tensor = aten::add(%d, %one, %one)
-  return (%a))", Target::OwnLowering);
+  return (%a))",
+                   Target::OwnLowering);
 }
 
 TEST(Propagate, AnOutputThatCanLeaveTheRangeStaysInFloat) {

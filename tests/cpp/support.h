@@ -23,7 +23,9 @@ graph(%x : Tensor, %y : Tensor, %w : Tensor, %flag : bool):
   %uint8 : int = prim::Constant[value=13]()
   %true : bool = prim::Constant[value=1]()
   %none : NoneType = prim::Constant()
-  %q : Tensor = aten::quantize_per_tensor(%x, %scale, %zero, %uint8))" + body, graph.get(), names);
+  %q : Tensor = aten::quantize_per_tensor(%x, %scale, %zero, %uint8))" +
+                            body,
+                        graph.get(), names);
     for (const auto& [name, value] : names) value->setDebugName(name);
     program_.methods.push_back({"forward", graph, schemaOf(*graph)});
     statics_.emplace(program_, StaticValues::Trust::ImmutableOnly);

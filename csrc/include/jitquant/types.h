@@ -46,7 +46,7 @@ struct Choice {
 using Choices = std::map<std::string, Choice>;
 
 struct ConvertOptions {
-  bool debug = false;  // stop at quantize and dequantize nodes around float ops
+  bool debug = false;                       // stop at quantize and dequantize nodes around float ops
   std::vector<std::string> preserved = {};  // attributes and methods to keep
   Choices choices = {};
 };

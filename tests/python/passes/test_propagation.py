@@ -103,7 +103,10 @@ TORCH_FAILS = {
     "sigmoid_statement",
     "tanh_statement",
 }
-TORCH_FAILS |= {(name, "scripted") for name in ("nearest2d", "nearest3d", "upsample", "upsample_nearest", "clamp_statement")}
+TORCH_FAILS |= {
+    (name, "scripted")
+    for name in ("nearest2d", "nearest3d", "upsample", "upsample_nearest", "clamp_statement")
+}
 # Readers are pointed at the result of a bare statement, so the wiring differs where the numbers do not.
 TORCH_FAILS |= {(name, "scripted") for name in ("relu_statement", "unsqueeze_statement")}
 
