@@ -40,7 +40,11 @@ def inspect(model: _options.ModelArgument, as_json: _options.JsonOption = False)
         total = model.stat().st_size
         parts, modules = _bytes_by_part(model), _bytes_by_module(module)
         log.info("Planning")
-        layers, quantized = _layers(module)
+        try:
+            layers, quantized = _layers(module)
+            refusal = None
+        except QuantizationError as error:  # the methods and sizes are still worth showing
+            layers, quantized, refusal = [], False, str(error)
 
         term.json(
             {
@@ -53,6 +57,7 @@ def inspect(model: _options.ModelArgument, as_json: _options.JsonOption = False)
                 "bytes_by_part": parts,
                 "bytes_by_module": modules,
                 "quantized": quantized,
+                "refusal": refusal,
                 "layers": [asdict(layer) for layer in layers],
             }
         )
@@ -67,6 +72,9 @@ def inspect(model: _options.ModelArgument, as_json: _options.JsonOption = False)
         term.table(("Part of the file", "Size", "Share"), _share_rows(shares, total), right=(1, 2))
         if largest := [(path or "(root)", size) for path, size in modules.items()][:_MODULES_SHOWN]:
             term.table(("Largest modules", "Size", "Share"), _share_rows(largest, total), right=(1, 2))
+        if refusal:
+            term.line(f"It cannot be quantized: {refusal}")
+            return
         if not layers:
             term.line("No layer of this model has a quantized kernel.")
             return

@@ -233,6 +233,13 @@ def test_inspect_a_quantized_model(convnet):
     assert precisions(found) == precisions(report)
 
 
+def test_inspect_a_model_that_another_tool_quantized():
+    save(torch.ao.quantization.quantize_dynamic(mlp()))
+    found = jitquant("inspect", "model.pt", "--json").json
+    assert "forward" in found["methods"]
+    assert "already quantized" in found["refusal"]
+
+
 def test_compare_can_fail_a_job(convnet):
     report = jitquant(*QUANTIZE, "--json").json
     found = jitquant(*COMPARE, "--min-sqnr", 20, "--json").json
