@@ -4,8 +4,8 @@
 
 Every model is saved and loaded before it is measured, on inputs that calibration did not see. Speed is
 over the frozen float model. "Calibration" is the CPU time of a prepared model over that of the float
-model on the same inputs; for jitquant, that is prepare_jit with the qconfig given to torch. "Quantize"
-is the whole jitquant.quantize call, accuracy control included. The peers' files and outputs are cached.
+model on the same inputs. "Quantize" is the whole jitquant.quantize call, accuracy control included.
+The peers' files and outputs are cached.
 """
 
 import sys
@@ -22,6 +22,8 @@ from measure import in_turns, machine, megabytes, print_header, print_row, sqnr
 from torch.ao import quantization as aq
 
 import jitquant
+from jitquant._extension import core
+from jitquant._modules import MODES, wrap
 
 TOOLS = ("float", "torch", "onnxruntime", "jitquant")
 OPTIONS = {"whisper": {"min_sqnr": 18}}
@@ -61,11 +63,11 @@ def calibration_costs(name, tools):
     if zoo.ZOO[name].mode != "static":
         return {}
     model, qconfig = torch.jit.load(zoo.build(name)), {"": aq.get_default_qconfig("x86")}
-    prepared = {
-        tool: api.prepare_jit(model, qconfig)
-        for tool, api in (("torch", aq), ("jitquant", jitquant))
-        if tool in tools
-    }
+    prepared = {}
+    if "torch" in tools:
+        prepared["torch"] = aq.prepare_jit(model, qconfig)
+    if "jitquant" in tools:  # what jitquant.quantize runs its inputs through
+        prepared["jitquant"] = wrap(core.prepare_tuned(model._c, MODES["auto"], {}))
     times = in_turns({"float": model, **prepared}, zoo.data(name)["calib"][:4], 0)
     return {tool: f"{times[tool] / times['float']:.2f}x" for tool in prepared}
 

@@ -49,8 +49,7 @@ def build(shape, layers):
 
 
 def calibrate(model, x):
-    with torch.jit.optimized_execution(False):  # optimizing a graph that runs once is not what is measured
-        model(x)
+    model(x)
 
 
 def seconds(call, *args):

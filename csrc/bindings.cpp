@@ -15,12 +15,19 @@ namespace {
 using PyQConfigs = std::map<std::string, std::optional<std::pair<Module, Module>>>;
 using PyChoices = std::map<std::string, std::pair<std::string, std::string>>;
 
+// libtorch writes its warnings straight to stderr. They concern calls that we make, not the user's.
+class Silence : public c10::WarningHandler {
+  void process(const c10::Warning&) override {}
+};
+
 // Raises libtorch's errors as ours too, without their C++ backtrace, and warnings as Python's.
 template <typename Call>
 auto run(const Call& call) {
   Warnings warnings;
   std::optional<decltype(call(warnings))> result;
   try {
+    Silence silence;
+    const c10::WarningUtils::WarningHandlerGuard guard(&silence);
     result = call(warnings);
   } catch (const py::error_already_set&) {
     throw;

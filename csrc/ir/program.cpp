@@ -3,6 +3,8 @@
 #include <torch/csrc/jit/python/update_graph_executor_opt.h>
 #include <torch/csrc/jit/runtime/graph_executor.h>
 
+#include "ir/execution.h"
+
 namespace jitquant {
 namespace {
 
@@ -139,6 +141,7 @@ std::optional<std::pair<Module, std::string>> findAttribute(const Module& root, 
 }
 
 IValue callOnce(const Module& module, const std::string& method, std::vector<IValue> arguments) {
+  keepInlined(module.get_method(method).function());
   const torch::jit::GraphOptimizerEnabledGuard plain(false);
   return module.get_method(method)(std::move(arguments));
 }

@@ -119,6 +119,10 @@ std::optional<ChannelMeans> Calibration::channelMeans(int64_t probe, int64_t ran
   return channelMeansOf(holder_.attr(probeName(probe)).toModule(), rank);
 }
 
+double Calibration::shareLost(int64_t probe) {
+  return shareLostOf(holder_.attr(probeName(probe)).toModule(), grid(probe).scale);
+}
+
 Grid Calibration::grid(int64_t probe) {
   const auto found = grids_.find(probe);
   if (found != grids_.end()) return found->second;

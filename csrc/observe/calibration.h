@@ -21,6 +21,7 @@ class Calibration {
   Sightings sightings(int64_t probe) const;
   std::optional<ChannelMeans> channelMeans(int64_t probe, int64_t rank) const;
   Grid grid(int64_t probe);
+  double shareLost(int64_t probe);
 
  private:
   Module holder_;

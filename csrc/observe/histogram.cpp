@@ -79,6 +79,15 @@ double Histogram::error(double from, double to) const {
   return total;
 }
 
+double Histogram::shareLost(double scale) const {
+  double lost = 0, total = 0;
+  for (int bin = 0; bin < kBins; ++bin) {
+    total += counts[bin];
+    if (std::abs(bin + 0.5 - kBins / 2) * reach / (kBins / 2) < scale / 2) lost += counts[bin];
+  }
+  return total > 0 ? lost / total : 0;
+}
+
 Grid Histogram::bestGrid() const {
   constexpr int kCandidates = 48;
   constexpr double kShrink = 0.96;

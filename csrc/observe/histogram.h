@@ -25,6 +25,9 @@ struct Histogram {
   // The grid with the least squared error, from rounding and clipping together.
   Grid bestGrid() const;
 
+  // The share of the values other than zero that a grid with this scale rounds to zero.
+  double shareLost(double scale) const;
+
   double low, high;  // widened to hold zero
   double reach;
   std::array<double, kBins> counts;  // of values other than zero, which every grid holds exactly

@@ -3,6 +3,7 @@
 #include <torch/csrc/jit/runtime/operator.h>
 
 #include "ir/assemble.h"
+#include "ir/execution.h"
 #include "observe/observer.h"
 
 namespace jitquant {
@@ -119,6 +120,7 @@ Module ProbeFactory::around(const Module& observer) {
       probe.register_attribute(flag, c10::BoolType::get(), false);
     }
     probe.define(kObserverProbe);
+    keepInlined(probe.get_method("forward").function());
     found = prototypes_.emplace(observer._ivalue().get(), probe).first;
   }
   return found->second.deepcopy();
@@ -156,6 +158,10 @@ std::optional<ChannelMeans> channelMeansOf(const Module& probe, int64_t rank) {
   for (int64_t d = 2; d < rank; ++d)
     means.extent.push_back(std::llround(record.extentSums[d - 2] / record.countPerChannel));
   return means;
+}
+
+double shareLostOf(const Module& probe, double scale) {
+  return recordOf(probe).histogram.shareLost(scale);
 }
 
 Grid gridOf(const Module& probe, const std::string& path) {

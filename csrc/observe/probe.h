@@ -39,6 +39,9 @@ Sightings sightingsOf(const Module& probe);
 // The mean over all dimensions but the second, if the probe has a histogram and saw only this rank.
 std::optional<ChannelMeans> channelMeansOf(const Module& probe, int64_t rank);
 
+// For a probe with a histogram; see Histogram::shareLost.
+double shareLostOf(const Module& probe, double scale);
+
 Grid gridOf(const Module& probe, const std::string& path);
 
 // A trial's table has three doubles a layer: the energy of its output, that of its error, and its switch.

@@ -1,5 +1,6 @@
 #include "pipeline/device_protocol.h"
 
+#include "ir/execution.h"
 #include "observe/calibration.h"
 #include "observe/resettable.h"
 
@@ -50,6 +51,7 @@ std::shared_ptr<Graph> Protocol::emptyGraph(size_t arguments) const {
 
 void Protocol::add(const char* prefix, const std::shared_ptr<Graph>& graph,
                    const c10::FunctionSchema& schema) {
+  inlineAll(*graph);
   addMethod(root_, {prefix + original_.name, graph, schema});
 }
 

@@ -2,6 +2,7 @@
 #include <jitquant/jitquant.h>
 
 #include "ir/assemble.h"
+#include "ir/execution.h"
 #include "ir/fold.h"
 #include "ops/table.h"
 #include "pipeline/holder.h"
@@ -58,6 +59,7 @@ Module prepareWith(const Module& module, const Settings& settings, const Choices
   Module holder = attachHolder(prepared, program, settings);
   insertProbes(program, layers, settings, statics, holder, kHolder);
   markLayers(holder, layers);
+  if (shareWeights && (settings.isTuned() || settings.mode == Mode::Static)) runPlainly(prepared);
   return prepared;
 }
 

@@ -10,6 +10,7 @@ namespace {
 
 // Past this, the smallest part of a concatenation would lose three bits.
 constexpr double kMostCatRatio = 8;
+constexpr double kMostShareLost = 0.5;
 
 bool joinsTensors(const Op& op) {
   return op.inputs.size() > 1 || op.kernel == "quantized::cat";
@@ -27,6 +28,13 @@ Reason checkCalibration(const Layer& layer, Calibration& calibration) {
     if (!seen.floats) return "calibration never reached it";
   }
   return std::nullopt;
+}
+
+// Spectra and the like span many orders of magnitude. Their small values matter, though no SQNR shows it.
+Reason checkSpread(const Layer& layer, Calibration& calibration) {
+  const bool fits = std::ranges::all_of(
+      layer.probes, [&](int64_t probe) { return calibration.shareLost(probe) <= kMostShareLost; });
+  return fits ? Reason() : "its values span too wide a range: 8 bits would round most of them to zero";
 }
 
 // Ops without a weight gain only by saving round trips, so they follow the tensors around them.
@@ -153,7 +161,10 @@ void plan(Program& program, Layers& layers, const Settings& settings, const Choi
     const auto choice = choices.find(layer.report.name);
     choosePrecision(layer, settings, choice == choices.end() ? nullptr : &choice->second, statics);
     if (!calibration || !layer.has(Precision::Static) || !hasRule(layer.node, Rule::Weighted)) continue;
-    if (const Reason reason = checkCalibration(layer, *calibration)) layer.decline(*reason);
+    Reason reason = checkCalibration(layer, *calibration);
+    if (!reason && settings.mode == Mode::Auto && choice == choices.end())
+      reason = checkSpread(layer, *calibration);
+    if (reason) layer.decline(*reason);
   }
   const auto index = layersByNode(layers);
   for (Method& method : program.methods) {

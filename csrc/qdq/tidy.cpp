@@ -1,10 +1,9 @@
 #include "qdq/tidy.h"
 
 #include <torch/csrc/jit/passes/constant_propagation.h>
-#include <torch/csrc/jit/passes/inliner.h>
 
 #include "canon/canonicalize.h"
-#include "ir/flatten.h"
+#include "ir/execution.h"
 #include "ir/state.h"
 #include "qdq/layout.h"
 #include "qdq/repair.h"
@@ -18,9 +17,7 @@ constexpr auto kThroughPairs = Aliasing::QuantPairs::Transparent;
 }  // namespace
 
 void inlineAndFold(std::shared_ptr<Graph> graph) {
-  // Inline takes each callee's cached graph, which still has calls if it first ran with optimization off.
-  for (size_t depth = 0; depth < kMaxNesting && std::ranges::any_of(allNodes(*graph), calleeOf); ++depth)
-    torch::jit::Inline(*graph);
+  inlineAll(*graph);
   // First, since a pair after a bare `y.add_(z)` is dead code until the readers of y are pointed at it.
   const Aliasing redirectReaders(*graph, kThroughPairs);
   torch::jit::ConstantPropagation(graph);

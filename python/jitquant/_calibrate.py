@@ -9,7 +9,6 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 from torch.jit import ScriptModule
-from torch.jit._fuser import optimized_execution
 
 from jitquant._errors import QuantizationError
 from jitquant._measure import Sample, call
@@ -25,7 +24,7 @@ def calibrate(prepared: ScriptModule, samples: Iterable[Sample], has_probes: boo
     kept: list[Sample] = []
     poisoned: list[int] = []
     room = _MOST_KEPT_BYTES
-    with torch.no_grad(), optimized_execution(False):
+    with torch.no_grad():
         for number, sample in enumerate(samples, 1):
             if number % _LOGGED_EVERY == 1:
                 _LOG.info("Calibrating on input %d", number)

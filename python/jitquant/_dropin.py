@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch.jit import ScriptModule
-from torch.jit._fuser import optimized_execution
 
 from jitquant._errors import QuantizationError
 from jitquant._extension import core
@@ -70,9 +69,7 @@ def quantize_jit(
             "static quantization needs calibration: pass run_fn, and a list of run_args for it"
         )
     prepared = _prepare(model, qconfig_dict, _STATIC, share_weights=True)
-    # Profiling and optimizing a graph that is about to be thrown away costs more than it saves.
-    with optimized_execution(False):
-        run_fn(wrap_for_calibration(prepared), *run_args)
+    run_fn(wrap_for_calibration(prepared), *run_args)
     return _deliver(model, _convert(prepared, _STATIC, debug), inplace)
 
 

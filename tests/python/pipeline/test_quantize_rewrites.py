@@ -159,3 +159,17 @@ def test_grouped_conv_without_a_fast_kernel_stays_in_float():
     quantized = quantize(model, inputs).module
     assert "slower" in layers(quantized)["0"].reason
     assert_close(run(model, inputs), run(quantized, inputs), 25)
+
+
+def test_values_that_span_orders_of_magnitude_stay_in_float():
+    model = chain(nn.Conv2d(4, 8, 1), nn.ReLU(), nn.Conv2d(8, 8, 1))
+    inputs = [(2 * torch.randn(2, 4, 32, 32)).exp() for _ in range(4)]
+    first = quantize(model, inputs, min_sqnr=None).report.layers[0]
+    assert first.precision == "float" and "too wide a range" in first.reason
+
+
+def test_bias_correction_removes_the_mean_error_of_rounded_weights():
+    model = chain(nn.Conv2d(64, 16, 3))
+    inputs = [1 + 0.1 * torch.randn(2, 64, 12, 12) for _ in range(4)]
+    error = quantize(model, inputs).module(inputs[0]) - model(inputs[0])
+    assert error.mean((0, 2, 3)).abs().max() < 0.002

@@ -1,0 +1,29 @@
+#include "ir/execution.h"
+
+#include <torch/csrc/jit/passes/inliner.h>
+#include <torch/csrc/jit/runtime/graph_executor.h>
+
+#include "ir/flatten.h"
+
+namespace jitquant {
+
+void inlineAll(Graph& graph) {
+  const torch::jit::GraphOptimizerEnabledGuard optimized(true);
+  for (size_t depth = 0; depth < kMaxNesting && std::ranges::any_of(allNodes(graph), calleeOf); ++depth)
+    torch::jit::Inline(graph);
+}
+
+void keepInlined(torch::jit::Function& function) {
+  const torch::jit::GraphOptimizerEnabledGuard optimized(true);
+  torch::jit::toGraphFunction(function).optimized_graph();
+}
+
+void runPlainly(const Module& module) {
+  const torch::jit::GraphOptimizerEnabledGuard plain(false);
+  torch::jit::Stack unused;
+  for (torch::jit::Function* method : module.type()->methods()) {
+    torch::jit::toGraphFunction(*method).get_executor().getPlanFor(unused, std::nullopt);
+  }
+}
+
+}  // namespace jitquant

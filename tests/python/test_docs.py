@@ -1,0 +1,67 @@
+"""The examples in the docs and in examples/ run, and the docs agree with the code."""
+
+import re
+import runpy
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from support import assert_close, chain, conv, fc, images, kernels, rows, run
+from torch import nn
+
+import jitquant
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def python_blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if python_blocks(page)], ids=lambda page: page.name)
+def test_python_examples(page, tmp_path, monkeypatch):
+    # From a file, since TorchScript reads the source of a class.
+    script = tmp_path / f"{page.stem.replace('-', '_')}_examples.py"
+    script.write_text("\n".join(python_blocks(page)))
+    monkeypatch.chdir(tmp_path)
+    assert "torch" in runpy.run_path(str(script), run_name=script.stem)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_op_page_is_current():
+    page = runpy.run_path(str(ROOT / "docs" / "ops.py"))["page"]()
+    assert (ROOT / "docs" / "ops.md").read_text() == page + "\n"
+
+
+def example(name, *arguments):
+    program = ROOT / "build" / "examples" / name
+    if not program.exists():
+        pytest.skip("the C++ examples are built by `make test`")
+    return subprocess.run([program, *arguments], check=True, capture_output=True, text=True).stdout
+
+
+@pytest.mark.parametrize("mode", ["dynamic", "static"])
+def test_a_cpp_program_quantizes_on_the_device(mode, tmp_path):
+    model = chain(conv(), nn.ReLU(), fc())
+    prepared = jitquant.ondevice.prepare(model, mode=mode, example_inputs=images())
+    prepared._save_for_lite_interpreter(str(tmp_path / "model.ptl"))
+    sqnr = float(example("quantize_on_device", tmp_path / "model.ptl").split()[1])
+    assert 25 < sqnr < 70  # higher, and nothing would have been rounded
+
+
+def test_a_cpp_program_links_the_core(tmp_path):
+    model, inputs = chain(fc(), nn.ReLU(), fc()), rows()
+    model.save(tmp_path / "float.pt")
+    assert "quantized::linear_dynamic" in example(
+        "quantize_file", tmp_path / "float.pt", tmp_path / "int8.pt"
+    )
+    quantized = torch.jit.load(tmp_path / "int8.pt")
+    assert_close(run(model, inputs), run(quantized, inputs), 30)
+    assert kernels(quantized)["quantized::linear_dynamic"] == 2
