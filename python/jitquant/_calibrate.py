@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.jit import ScriptModule
 
-from jitquant._errors import QuantizationError
+from jitquant._errors import QuantizationError, gist
 from jitquant._measure import Sample, call
 from jitquant._state import leaves, map_tensors
 
@@ -72,8 +72,7 @@ def _run(prepared: ScriptModule, sample: Sample, number: int) -> object:
         return call(prepared, sample)
     except (RuntimeError, torch.jit.Error, TypeError, IndexError, ValueError) as error:
         given = ", ".join(f"{str(t.dtype).removeprefix('torch.')} {list(t.shape)}" for t in _tensors(sample))
-        lines = str(error).strip().splitlines() or [type(error).__name__]
-        cause = lines[-1] if "TorchScript interpreter" in lines[0] else lines[0]
+        cause = gist(error)
         raise QuantizationError(
             f"the model rejects input {number} ({given or 'no tensors'}): {cause}"
         ) from None
