@@ -58,7 +58,10 @@ def flows_for(seed):
 
 
 def always_runs_a_linear(model):
-    graph = model.inlined_graph
+    graph = model.inlined_graph.copy()
+    # A result that only goes into a list, and is never taken out, is dead too.
+    torch._C._jit_pass_remove_mutation(graph)
+    torch._C._jit_pass_peephole_list_idioms(graph, False)
     torch._C._jit_pass_dce(graph)
     return any(node.kind() == "aten::linear" for node in graph.nodes())
 
