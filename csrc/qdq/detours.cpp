@@ -40,9 +40,15 @@ bool misreadsLayout(Node* node, Value* quantized, Target target) {
 bool mustStayInPlace(Node* node, const Aliasing& aliasing) {
   const bool oneOfSeveral = node->owningBlock()->owningNode() &&
                             isAnyOf(node, {"aten::upsample_nearest2d", "aten::upsample_nearest3d"});
-  return oneOfSeveral || std::ranges::any_of(node->inputs().slice(1), [&](Value* input) {
-           return input->node()->kind() == prim::ListConstruct && aliasing.isPinned(input);
-         });
+  if (oneOfSeveral) return true;
+  for (Value* list : node->inputs().slice(1)) {
+    if (list->node()->kind() != prim::ListConstruct || !aliasing.isPinned(list)) continue;
+    for (const Use& use : list->uses()) {
+      const auto precedes = [&](Value* input) { return input->node()->isBefore(use.user); };
+      if (isInPlace(use.user) && std::ranges::all_of(node->inputs().slice(1), precedes)) return true;
+    }
+  }
+  return false;
 }
 
 Value* withSafeLayout(Node* node, Value* quantized, Target target) {

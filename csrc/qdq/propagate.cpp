@@ -114,7 +114,9 @@ Node* Propagator::throughFloat(Node* node) {
     return nullptr;
   if (Value* plain = withSafeLayout(node, quantized, target_); plain != quantized)
     dequantizeEachUse(quantized = plain, {{node, 0}});
-  if (!op->int8InPlace || target_ == Target::OwnLowering) node = makeFunctional(node);
+  // Torch's finalize may move a kernel that works in place ahead of the tensor's other readers.
+  const bool ownsInput = isQuantize(quantized->node()) && soleUser(quantized);
+  if (!op->int8InPlace || !ownsInput || target_ == Target::OwnLowering) node = makeFunctional(node);
   if (target_ == Target::TorchFinalize && op->rule == Rule::Scalar)
     node = avoidFaultyScalarKernels(node, quantized, statics_);
   if (target_ == Target::TorchFinalize && mustStayInPlace(node, aliasing_)) {

@@ -88,8 +88,8 @@ void dropPairsAroundWrites(Graph& graph, const Aliasing& aliasing) {
     // The one copy must not be matched as a kernel's input, as the kernel would miss the change.
     if (fresh && pair->hasUses())
       interpose(pair, [&] { return Builder::after(pair->node()).call("aten::alias", {pair}); });
-    removeUnusedPair(pair);
   }
+  removeDeadCode(graph);  // only now, since `aliasing` refers to the pairs
 }
 
 void dropUnusableWeightPairs(Graph& graph, StaticValues& statics, QuantType type, Target target) {

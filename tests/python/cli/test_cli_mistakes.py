@@ -156,6 +156,7 @@ def test_full_disk_keeps_the_old_file():
 
 
 def signal_before_rename(number):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
     os.fsync = lambda _: signal.raise_signal(number)
 
 

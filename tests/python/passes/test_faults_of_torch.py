@@ -230,3 +230,16 @@ def test_a_dynamic_weight_that_depends_on_the_input_stays_in_float():
 def test_a_long_chain_does_not_exhaust_the_stack():
     model = chain(fc(), *[nn.Flatten() for _ in range(300)], fc())
     assert_right(model, rows(), {"linear": 2})
+
+
+def test_a_change_through_a_view_of_an_observed_argument():
+    body = "z = self.a(x); v = x[:, :8]; w = v.t().t(); v.neg_(); return [z, self.b(w)]"
+    inputs = rows()
+    assert_right(torch.jit.script(net(body)), inputs, {"linear": 1})
+
+
+@pytest.mark.parametrize("statement", ["y.mul_(-2.0)", "F.leaky_relu_(y, 0.1)"])
+def test_a_kernel_that_works_in_place_does_not_overtake_a_reader(statement):
+    model, inputs = torch.jit.script(net(f"y = self.a(x); z = y.sin(); {statement}; return [z, y]")), rows()
+    prepared = prepare(model, inputs)
+    assert_close(run(model, inputs), run(reloaded(convert(OURS, prepared)), inputs))
