@@ -51,6 +51,23 @@ bool mustStayInPlace(Node* node, const Aliasing& aliasing) {
   return false;
 }
 
+void markBareStatements(Graph& graph) {
+  for (Node* node : allNodes(graph)) {
+    const bool keepsGrid = hasRule(node, Rule::Inherit) || hasRule(node, Rule::Fixed);
+    if (keepsGrid && isInPlace(node) && !node->hasUses()) node->i_(attr::inplace, 1);
+  }
+}
+
+bool isBareStatement(const Node* node) {
+  return node->hasAttribute(attr::inplace);
+}
+
+void unmarkBareStatements(Graph& graph) {
+  for (Node* node : allNodes(graph)) {
+    if (isBareStatement(node)) node->removeAttribute(attr::inplace);
+  }
+}
+
 Value* withSafeLayout(Node* node, Value* quantized, Target target) {
   if (!misreadsLayout(node, quantized, target)) return quantized;
   return Builder::before(node).call("aten::contiguous", {quantized, c10::MemoryFormat::Contiguous});

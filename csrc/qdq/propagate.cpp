@@ -114,6 +114,13 @@ Node* Propagator::throughFloat(Node* node) {
     return nullptr;
   if (Value* plain = withSafeLayout(node, quantized, target_); plain != quantized)
     dequantizeEachUse(quantized = plain, {{node, 0}});
+  // Torch's pass leaves no pair after a bare statement, and loses its effect. Its kernel needs none.
+  if (target_ == Target::TorchFinalize && isBareStatement(node)) {
+    node = makeFunctional(node);
+    node->replaceInput(0, quantized);
+    dequantizeEachUse(node->output(), std::vector(node->output()->uses()));
+    return node;
+  }
   // Torch's finalize may move a kernel that works in place ahead of the tensor's other readers.
   const bool ownsInput = isQuantize(quantized->node()) && soleUser(quantized);
   if (!op->int8InPlace || !ownsInput || target_ == Target::OwnLowering) node = makeFunctional(node);

@@ -5,6 +5,7 @@
 #include "canon/canonicalize.h"
 #include "ir/execution.h"
 #include "ir/state.h"
+#include "qdq/detours.h"
 #include "qdq/layout.h"
 #include "qdq/repair.h"
 #include "qdq/replicate.h"
@@ -18,11 +19,13 @@ constexpr auto kThroughPairs = Aliasing::QuantPairs::Transparent;
 
 void inlineAndFold(std::shared_ptr<Graph> graph) {
   inlineAll(*graph);
+  markBareStatements(*graph);
   // First, since a pair after a bare `y.add_(z)` is dead code until the readers of y are pointed at it.
   const Aliasing redirectReaders(*graph, kThroughPairs);
   torch::jit::ConstantPropagation(graph);
   for (Node* node : allNodes(*graph)) forwardTupleElements(node);
   removeDeadCode(*graph);
+  markBareStatements(*graph);
 }
 
 void tidy(const Module& module, const Method& method, QuantType type, Target target, bool debug,
@@ -50,6 +53,7 @@ void tidy(const Module& module, const Method& method, QuantType type, Target tar
         "debug=True does not model the qparams of add_scalar and mul_scalar, so its numbers differ from the "
         "finalized module's");
   }
+  unmarkBareStatements(graph);
   dropNeedlessDequantize(graph, aliasing);
   removeDeadCode(graph);
   keepViewsWorking(graph, aliasing);

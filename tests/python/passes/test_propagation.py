@@ -5,7 +5,18 @@ import torch
 from support import batches, kinds
 from torch import nn
 
-from passes.harness import CAPTURES, DQ, Q, assert_like_torch, assert_right, capture, net
+from passes.harness import (
+    CAPTURES,
+    DQ,
+    OURS,
+    Q,
+    assert_like_torch,
+    assert_right,
+    capture,
+    convert,
+    net,
+    prepare,
+)
 
 # Each entry computes z from y, the output of a layer. The first word is the rank of y.
 SHAPE_OPS = {
@@ -178,3 +189,10 @@ def test_nothing_is_propagated_from_a_float_input(call):
     inputs = batches(2, 4, 16, 16)
     model = net(f"return self.a({call}.flatten(1).view(-1, 8))")
     assert_like_torch(torch.jit.script(model), inputs, {"linear": 1})
+
+
+def test_bare_statements_add_no_pairs():
+    body = "y = self.a(x); F.leaky_relu_(y); y.tanh_(); F.hardtanh_(y); y.sigmoid_(); return self.b(y)"
+    model, inputs = torch.jit.script(net(body)), batches(4, 8)
+    assert_right(model, inputs, {"linear": 2})
+    assert kinds(convert(OURS, prepare(model, inputs), debug=True))[Q] == 5
