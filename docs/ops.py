@@ -41,8 +41,8 @@ def page():
     lines += [f"| {text} | {names(row for row in rows if row[1] == rule)} |" for rule, text in OTHERS.items()]
     lines += [
         "",
-        "Of the second and third rows, jitquant's own pipeline keeps upsampling, `leaky_relu` and average pools of",
-        "up to 9 values in int8. The rest run in float, so that their result gets a range of its own.",
+        "Of the second and third rows, jitquant's own pipeline keeps upsampling, `leaky_relu` and average",
+        "pools of up to 9 values in int8. The rest run in float, and their result gets a range of its own.",
     ]
     return "\n".join(lines)
 
