@@ -14,7 +14,9 @@ function(jitquant_compile_options target)
                          $<$<BOOL:${JITQUANT_WERROR}>:-Werror>)
   set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
   if(JITQUANT_SANITIZE)
-    target_compile_options(${target} PRIVATE -fsanitize=address,undefined -fno-sanitize-recover=all -O0 -g1)
+    # The vptr check needs type information that libtorch does not export.
+    target_compile_options(${target} PRIVATE -fsanitize=address,undefined -fno-sanitize=vptr
+                           -fno-sanitize-recover=all -O0 -g1)
     target_link_options(${target} PUBLIC -fsanitize=address,undefined)
   endif()
 endfunction()

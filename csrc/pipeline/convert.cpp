@@ -113,6 +113,16 @@ struct Conversion {
   std::optional<Calibration> calibration;
 };
 
+// Calibration may rightly see nothing if it ran, and every observed layer lies off forward's main path.
+bool mustHaveSeenData(const Conversion& conversion) {
+  const auto isOnMainPath = [](const Layer& layer) {
+    return !layer.probes.empty() && layer.report.method == "forward" &&
+           !layer.node->owningBlock()->owningNode();
+  };
+  return !conversion.settings.isTuned() &&
+         (!wasCalled(conversion.holder) || std::ranges::any_of(conversion.layers, isOnMainPath));
+}
+
 void requireSomeData(const Module& prepared) {
   bool gathers = false, seen = false;
   forEachModule(prepared, [&](const std::string&, const Module& module) {
@@ -156,7 +166,7 @@ Module convert(const Module& prepared, QuantType type, const ConvertOptions& opt
     fail("the module is already converted; it was not prepared, or no longer is");
   if (!prepared.hasattr(kHolder)) return convertFromTorch(prepared, type, options, warnings);
   Conversion conversion(prepared, options, warnings);
-  checkSightings(conversion.layers, *conversion.calibration, !conversion.settings.isTuned(), warnings);
+  checkSightings(conversion.layers, *conversion.calibration, mustHaveSeenData(conversion), warnings);
   conversion.decide(options.choices);
   const Module result = conversion.build(options.debug);
   warnIfNothingQuantized(conversion.layers, warnings);

@@ -63,7 +63,14 @@ Module attachHolder(Module& prepared, const Program& program, const Settings& se
   std::ranges::copy_if(std::views::keys(program.callers), std::back_inserter(helpers), isPrivateName);
   store(holder, "private_helpers", helpers);
   holder.define("def mark(self, output: Tensor, layer: int) -> None:\n    pass\n");
+  store(holder, "was_called", false);
+  holder.define("def note_call(self) -> None:\n    self.was_called = True\n");
   prepared.register_module(kHolder, holder);
+  for (const Method& method : program.methods) {
+    if (method.name.starts_with("__")) continue;
+    Builder builder = Builder::after(method.graph->param_node());
+    builder.callMethod(builder.readPath(kHolder), "note_call", {});
+  }
   return holder;
 }
 
@@ -111,6 +118,10 @@ std::map<Slot, IValue> initialStateOf(const Module& prepared) {
       state[{found->first._ivalue().get(), found->second}] = holder.attr(c10::str("state_", i));
   }
   return state;
+}
+
+bool wasCalled(const Module& holder) {
+  return load<bool>(holder, "was_called");
 }
 
 Strings privateHelpersOf(const Module& holder) {

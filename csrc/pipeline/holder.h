@@ -16,6 +16,7 @@ void markLayers(Module& holder, const Layers& layers);
 
 // Refuses a format that is newer than this release.
 Module holderOf(const Module& prepared);
+bool wasCalled(const Module& holder);
 Settings settingsIn(const Module& holder);
 std::map<Slot, IValue> initialStateOf(const Module& prepared);
 std::vector<std::string> privateHelpersOf(const Module& holder);

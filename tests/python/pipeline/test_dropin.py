@@ -291,3 +291,13 @@ def test_a_large_float_table_is_independent_of_its_source():
     del model
     assert torch.equal(quantized(ids), before)
     assert torch.equal(reloaded(quantized)(ids), before)
+
+
+def test_calibration_that_reaches_no_layer_is_still_calibration():
+    def forward(self, x):
+        return self.a(x) if x.size(0) > 100 else x.sin()
+
+    model, inputs = script(forward), rows()
+    with pytest.warns(UserWarning, match="never reached"):
+        quantized = jitquant.quantize_jit(model, {"": qconfig("static")}, run, [inputs])
+    assert_identical(run(model, inputs), run(quantized, inputs))
