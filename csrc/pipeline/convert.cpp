@@ -6,6 +6,7 @@
 #include "ir/flatten.h"
 #include "ir/fold.h"
 #include "lower/lower.h"
+#include "lower/short_conv.h"
 #include "ops/table.h"
 #include "pipeline/holder.h"
 #include "pipeline/report.h"
@@ -99,6 +100,7 @@ struct Conversion {
   void decide(const Choices& choices) { plan(program, layers, settings, choices, &*calibration, *statics); }
 
   Module build(bool debug) {
+    if (settings.isTuned() && !debug) multiplyShortFloatConvs(layers, *calibration, *statics);
     CalibratedSource source(settings, *calibration, *statics);
     placeQuantDequant(program, layers, settings, source, *statics);
     return finish(program, layers, *statics, debug, assembly);

@@ -173,3 +173,11 @@ def test_bias_correction_removes_the_mean_error_of_rounded_weights():
     inputs = [1 + 0.1 * torch.randn(2, 64, 12, 12) for _ in range(4)]
     error = quantize(model, inputs).module(inputs[0]) - model(inputs[0])
     assert error.mean((0, 2, 3)).abs().max() < 0.002
+
+
+@pytest.mark.parametrize(("padding", "bias"), [(0, False), (2, True)])
+def test_a_short_float_conv1d_becomes_a_product_that_is_right_at_any_length(padding, bias):
+    model = chain(nn.Conv1d(3, 5, 4, stride=2, padding=padding, bias=bias), nn.ReLU(), nn.Conv1d(5, 5, 1))
+    result = quantize(model, batches(2, 3, 8), skip="*", min_sqnr=None).module
+    assert "aten::conv1d" not in kinds(result)
+    tracks(model, result, batches(2, 3, 8) + batches(1, 3, 51) + batches(3, 9), 100)
