@@ -45,6 +45,27 @@ Value* runInFloat(Builder& builder, Node* node, const StaticCall& call) {
                         {call.scale, call.zeroPoint, nullptr, builder.constant(at::kQUInt8)});
 }
 
+// Whether the nearby ops that made a tensor show that it has two dimensions or more.
+bool isSurelyBatched(Value* tensor) {
+  constexpr size_t kMostVisited = 32;
+  std::vector<Node*> makers{tensor->node()};
+  for (size_t i = 0; i < std::min(makers.size(), kMostVisited); ++i) {
+    Node* node = makers[i];
+    if (isAnyOf(node, {"aten::view", "aten::reshape"})) {
+      Node* sizes = node->input(1)->node();
+      if (sizes->kind() == prim::ListConstruct && sizes->inputs().size() >= 2) return true;
+    } else if (isAnyOf(node, {"aten::add", "aten::mul"}) && isTensor(node->input(1))) {
+      makers.insert(makers.end(), {node->input(0)->node(), node->input(1)->node()});
+    } else if (isAnyOf(node, {"aten::linear", "aten::layer_norm", "aten::gelu", "aten::relu", "aten::dropout",
+                              "aten::contiguous", "aten::dequantize", "aten::quantize_per_tensor"})) {
+      // A linear layer whose weight is a vector drops a dimension.
+      if (!is(node, "aten::linear") || dequantizedFrom(node->input(1)))
+        makers.push_back(node->input(0)->node());
+    }
+  }
+  return false;
+}
+
 }  // namespace
 
 TypePtr packedType(const std::string& name) {
@@ -52,7 +73,7 @@ TypePtr packedType(const std::string& name) {
 }
 
 Value* runLinear(Builder& builder, Value* input, const std::function<Value*(Value*)>& kernel) {
-  Value* result = withBatchDimension(builder, input, 2, kernel);
+  Value* result = isSurelyBatched(input) ? kernel(input) : withBatchDimension(builder, input, 2, kernel);
   if (!engineIs(at::QEngine::ONEDNN)) return result;
   // It merges the leading dimensions of an empty input.
   return builder.script("def f(y: Tensor, x: Tensor):\n    return y.view(x.size()[:-1] + [y.size(-1)])",
