@@ -24,8 +24,7 @@ std::optional<int64_t> fixedChannels(Node* norm, StaticValues& statics) {
 
 // Arguments of optional type are known not to be None here.
 Value* asTensor(Builder& builder, Value* value) {
-  value = builder.reuse(value);
-  return isTensor(value) ? value : builder.call("prim::unchecked_cast", {value});
+  return builder.unwrap(builder.reuse(value));
 }
 
 Value* tensorOr(Builder& builder, Value* value, double fill, Value* like, StaticValues& statics) {

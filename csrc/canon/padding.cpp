@@ -87,6 +87,27 @@ bool growWindow(Node* node, Value* input, const Conv& conv, const std::vector<Ma
   return true;
 }
 
+// One more row or column in the window evens out one-sided padding. On the few channels of an image,
+// that costs less than a padded copy.
+bool evenOutWindow(Node* node, Value* input, Conv conv, const std::vector<Margin>& margins) {
+  constexpr int64_t kMostChannels = 4;
+  if (conv.groups != 1 || conv.inputChannels > kMostChannels) return false;
+  std::vector<Margin> zeros;
+  for (int64_t d = 0; d < conv.dims; ++d) {
+    conv.padding[d] = std::max(margins[d].before, margins[d].after);
+    zeros.push_back({conv.padding[d] - margins[d].before, conv.padding[d] - margins[d].after});
+    const int64_t growth = zeros[d].before + zeros[d].after;
+    if (growth > 1 || conv.dilation[d] != 1 || conv.padding[d] >= conv.window[d] || conv.stride[d] == 1)
+      return false;
+  }
+  Builder builder = Builder::before(node);
+  const int padding = *node->schema().argumentIndexWithName("padding");
+  node->replaceInput(0, input);
+  node->replaceInput(1, insertZeroPad(builder, node->input(1), zeros));
+  node->replaceInput(padding, builder.constant(conv.padding));
+  return true;
+}
+
 // The fast grouped kernels want a padding of half the window. Where that is more than was asked for,
 // the input is padded up to a whole stride more, and the extra outputs are cut off. Any size works.
 void centreWindow(Node* node, Value* input, Conv conv, std::vector<Margin> margins, StaticValues& statics) {
@@ -148,7 +169,7 @@ void absorbPadding(Graph& graph, StaticValues& statics) {
       if (input == node->input(0)) continue;
       Builder builder = Builder::before(node);
       node->output()->replaceAllUsesWith(insertConv(builder, input, node, absorbed));
-    } else if (mayCut && !hasFastKernel(*conv)) {
+    } else if (!evenOutWindow(node, input, *conv, margins) && mayCut && !hasFastKernel(*conv)) {
       cut = true;
       if (conv->stride[0] == 1 || !growWindow(node, input, *conv, margins, statics))
         centreWindow(node, input, *conv, margins, statics);

@@ -286,13 +286,11 @@ void Aliasing::summarize(Graph& graph) {
   bool writesOutside = false, reachesArguments = false;
   for (Value* value : changed) {
     if (!comesFromOutside(value) || !(holdsTensors(value->type()) || isContainer(value->type()))) continue;
-    changesOutside_ = true;
     writesOutside |= holdsTensors(value->type());
     reachesArguments |= holdsTensors(value->type()) &&
                         (value->node()->kind() == prim::Param || isReturned(value) || !stored.empty());
     if (value->node()->kind() == prim::GetAttr) stateNames.insert(value->node()->s(attr::name));
   }
-  changesOutside_ |= !assignedNames_.empty();
   if (!writesOutside) return;
 
   // The caller may pass one tensor twice, or pass back state that it was given.

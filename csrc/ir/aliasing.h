@@ -29,9 +29,6 @@ class Aliasing {
   bool isStored(const Value* value) const { return stored_.contains(value->unique()); }
   bool isReturned(const Value* value) const { return returned_.contains(value->unique()); }
 
-  // Whether the graph changes an argument or an attribute.
-  bool changesOutside() const { return changesOutside_; }
-
   // The writes that are not private and may change `value`.
   std::vector<Node*> writersOf(Value* value) const;
 
@@ -64,7 +61,6 @@ class Aliasing {
   std::unordered_set<std::string> assignedNames_;
   Values attributeReads_;
   Ids pinned_, written_, stored_, returned_;
-  bool changesOutside_ = false;
 };
 
 // Whether the node's schema says that it writes to an argument.

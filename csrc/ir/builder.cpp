@@ -62,6 +62,14 @@ Value* Builder::list(const TypePtr& element, const std::vector<Value*>& values) 
   return insert(graph().createList(element, values))->output();
 }
 
+Value* Builder::contiguous(Value* tensor) {
+  return call("aten::contiguous", {tensor, c10::MemoryFormat::Contiguous});
+}
+
+Value* Builder::unwrap(Value* optionalTensor) {
+  return isTensor(optionalTensor) ? optionalTensor : call("prim::unchecked_cast", {optionalTensor});
+}
+
 Value* Builder::getAttr(Value* object, const std::string& name) {
   return insert(graph().createGetAttr(object, name))->output();
 }

@@ -31,6 +31,8 @@ class Builder {
               const TypePtr& type = c10::TensorType::get());
   Value* constant(const IValue& value);
   Value* list(const TypePtr& element, const std::vector<Value*>& values);
+  Value* contiguous(Value* tensor);
+  Value* unwrap(Value* optionalTensor);  // which must not be None
   Value* getAttr(Value* object, const std::string& name);
   Value* readPath(const std::string& path);  // a chain of GetAttr from self
   void setAttr(Value* object, const std::string& name, const Operand& value);

@@ -22,8 +22,7 @@ def f(sums: Tensor, indices: Tensor, offsets: Optional[Tensor], includes_last: b
 
 Value* contiguous(Builder& builder, Value* value) {
   if (value->mustBeNone()) return value;
-  return isTensor(value) ? builder.call("aten::contiguous", {value, c10::MemoryFormat::Contiguous})
-                         : builder.script(kContiguousOrNone, {value});
+  return isTensor(value) ? builder.contiguous(value) : builder.script(kContiguousOrNone, {value});
 }
 
 // F.embedding_bag(input, weight, offsets, max_norm, norm_type, scale_grad_by_freq, mode, sparse,

@@ -14,13 +14,6 @@ Value* pack(Builder& builder, Value* weight, Value* bias) {
   return builder.call("quantized::linear_prepack_fp16", {floatWeight(weight), bias}, type);
 }
 
-// The recurrent kernels want a tensor, also where the layer has no bias.
-Value* biasOrZeros(Builder& builder, Value* bias, Value* weight, StaticValues& statics) {
-  if (bias && !statics.get(bias)->isNone()) return ownCopy(builder, bias, statics);
-  return builder.script("def f(weight: Tensor):\n    return weight.new_zeros([weight.size(0)])",
-                        {floatWeight(weight)});
-}
-
 // `reduceRange` is null for float16.
 Value* packRecurrent(Builder& builder, Node* node, Value* reduceRange, StaticValues& statics) {
   const TypePtr type = packedType("rnn.CellParamsBase");

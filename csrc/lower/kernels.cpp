@@ -82,8 +82,13 @@ Value* runLinear(Builder& builder, Value* input, const std::function<Value*(Valu
 
 Value* ownCopy(Builder& builder, Value* bias, StaticValues& statics) {
   if (const auto known = statics.get(bias); known && known->isNone()) return bias;
-  Value* tensor = isTensor(bias) ? bias : builder.call("prim::unchecked_cast", {bias});
-  return builder.script("def f(bias: Tensor):\n    return bias.detach().clone()", {tensor});
+  return builder.script("def f(bias: Tensor):\n    return bias.detach().clone()", {builder.unwrap(bias)});
+}
+
+Value* biasOrZeros(Builder& builder, Value* bias, Value* weight, StaticValues& statics) {
+  if (bias && !statics.get(bias)->isNone()) return ownCopy(builder, bias, statics);
+  return builder.script("def f(weight: Tensor):\n    return weight.new_zeros([weight.size(0)])",
+                        {floatWeight(weight)});
 }
 
 Lowered lowerTable(Builder& builder, Node* node, StaticValues& statics) {
@@ -162,8 +167,7 @@ Lowered lowerObserved(Builder& builder, Node* node, const StaticCall& call, Stat
       Value* input = position == kOutputScale       ? call.scale
                      : position == kOutputZeroPoint ? call.zeroPoint
                                                     : call.inputs[position];
-      if (position == 0 && op.denseInput)
-        input = here.call("aten::contiguous", {input, c10::MemoryFormat::Contiguous});
+      if (position == 0 && op.denseInput) input = here.contiguous(input);
       inputs.emplace_back(input ? input : node->input(position));
     }
     return here.call(kernel, inputs);

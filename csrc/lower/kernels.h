@@ -34,6 +34,9 @@ Value* runLinear(Builder& builder, Value* input, const std::function<Value*(Valu
 // Packed weights keep the bias tensor that they are given, which must not be the float module's.
 Value* ownCopy(Builder& builder, Value* bias, StaticValues& statics);
 
+// `bias` may be null or None.
+Value* biasOrZeros(Builder& builder, Value* bias, Value* weight, StaticValues& statics);
+
 TypePtr packedType(const std::string& name);
 
 }  // namespace jitquant

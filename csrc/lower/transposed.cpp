@@ -37,8 +37,7 @@ std::pair<Value*, Value*> safeTransposedOperands(Builder& builder, Node* node, c
   if (reachesDirectKernel(conv)) {
     weight = builder.call("aten::constant_pad_nd", {weight, std::vector<int64_t>{0, 0, 0, 0, 0, 1}, 0});
     if (!statics.get(bias)->isNone()) {
-      Value* tensor = isTensor(bias) ? bias : builder.call("prim::unchecked_cast", {bias});
-      bias = builder.call("aten::constant_pad_nd", {tensor, std::vector<int64_t>{0, 1}, 0});
+      bias = builder.call("aten::constant_pad_nd", {builder.unwrap(bias), std::vector<int64_t>{0, 1}, 0});
     }
   }
   // The same weights, with a zero point that oneDNN does not take.

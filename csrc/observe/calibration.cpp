@@ -1,13 +1,16 @@
 #include "observe/calibration.h"
 
 #include "ops/activation.h"
+#include "ops/conv.h"
 #include "ops/table.h"
 #include "plan/flow.h"
 
 namespace jitquant {
 namespace {
 
-bool needsProbes(const Layer& layer) {
+bool needsProbes(const Layer& layer, const Settings& settings, StaticValues& statics) {
+  // Its length decides how it runs in float too, also where a recipe has put it there.
+  if (settings.isTuned() && settings.mode != Mode::Dynamic && canBeProduct(layer.node, statics)) return true;
   return layer.has(Precision::Static) && !hasRule(layer.node, Rule::Scalar);
 }
 
@@ -23,10 +26,10 @@ std::string fingerprint(const Layer& layer, StaticValues& statics) {
 
 // For layers of the methods that forward calls, their inlined copy in forward.
 std::unordered_map<const Layer*, const Layer*> findTwins(const Program& program, const Layers& layers,
-                                                         StaticValues& statics) {
+                                                         const Settings& settings, StaticValues& statics) {
   std::map<std::string, std::map<std::string, std::vector<const Layer*>>> groups;
   for (const Layer& layer : layers) {
-    if (!program.callers.empty() && needsProbes(layer))
+    if (!program.callers.empty() && needsProbes(layer, settings, statics))
       groups[layer.report.method][fingerprint(layer, statics)].push_back(&layer);
   }
   std::unordered_map<const Layer*, const Layer*> twins;
@@ -81,13 +84,13 @@ std::string probeName(int64_t probe) {
 
 void insertProbes(Program& program, Layers& layers, const Settings& settings, StaticValues& statics,
                   Module& holder, const std::string& name) {
-  const auto twins = findTwins(program, layers, statics);
+  const auto twins = findTwins(program, layers, settings, statics);
   std::unordered_map<Graph*, Aliasing> aliasing;
   for (Method& method : program.methods) aliasing.try_emplace(method.graph.get(), *method.graph);
   // First, since a probe is one more use of a value, and uses decide what fuses.
   std::vector<std::pair<Layer*, std::vector<Value*>>> watched;
   for (Layer& layer : layers) {
-    if (!needsProbes(layer)) continue;
+    if (!needsProbes(layer, settings, statics)) continue;
     auto& values = watched.emplace_back(&layer, std::vector<Value*>()).second;
     for (const Use& use : activationUses(layer.node)) values.push_back(valueOf(use));
     values.push_back(fusedOutput(layer.node, statics));
@@ -117,6 +120,11 @@ Sightings Calibration::sightings(int64_t probe) const {
 
 std::optional<ChannelMeans> Calibration::channelMeans(int64_t probe, int64_t rank) const {
   return channelMeansOf(holder_.attr(probeName(probe)).toModule(), rank);
+}
+
+std::optional<int64_t> Calibration::outputLength(const Layer& layer) const {
+  const auto output = layer.probes.empty() ? std::nullopt : channelMeans(layer.probes.back(), 3);
+  return output ? std::optional(output->extent[0]) : std::nullopt;
 }
 
 double Calibration::shareLost(int64_t probe) {

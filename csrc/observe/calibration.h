@@ -20,6 +20,7 @@ class Calibration {
 
   Sightings sightings(int64_t probe) const;
   std::optional<ChannelMeans> channelMeans(int64_t probe, int64_t rank) const;
+  std::optional<int64_t> outputLength(const Layer& layer) const;  // the mean, for a 1-D convolution
   Grid grid(int64_t probe);
   double shareLost(int64_t probe);
 

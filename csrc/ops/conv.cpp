@@ -57,6 +57,12 @@ Value* insertConv(Builder& builder, Value* input, Node* like, const Conv& conv) 
   return builder.call(conv.batched ? "aten::convolution" : c10::str("aten::conv", conv.dims, "d"), inputs);
 }
 
+bool canBeProduct(Node* node, StaticValues& statics) {
+  const auto conv = convOf(node, statics);
+  return conv && conv->dims == 1 && !conv->transposed && conv->groups == 1 && conv->paddingMode.empty() &&
+         !guardConv(node, statics);
+}
+
 bool hasFastKernel(const Conv& conv) {
   if (conv.groups == 1 || conv.inputChannels / conv.groups >= 16) return true;
   const int64_t window = conv.window[0], stride = conv.stride[0];

@@ -24,6 +24,9 @@ std::optional<Conv> convOf(Node* node, StaticValues& statics);
 // Inserts a forward convolution with this geometry, and the weight and bias of `like`.
 Value* insertConv(Builder& builder, Value* input, Node* like, const Conv& conv);
 
+// Whether the node is a 1-D convolution that is one matrix product with the windows of its input.
+bool canBeProduct(Node* node, StaticValues& statics);
+
 // Whether FBGEMM has a kernel made for this shape. Other grouped shapes run slower than in float.
 bool hasFastKernel(const Conv& conv);
 

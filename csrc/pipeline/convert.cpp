@@ -6,7 +6,6 @@
 #include "ir/flatten.h"
 #include "ir/fold.h"
 #include "lower/lower.h"
-#include "lower/short_conv.h"
 #include "ops/table.h"
 #include "pipeline/holder.h"
 #include "pipeline/report.h"
@@ -15,6 +14,7 @@
 #include "qdq/insert.h"
 #include "qdq/layout.h"
 #include "qdq/place.h"
+#include "tune/tune.h"
 
 namespace jitquant {
 namespace {
@@ -74,10 +74,16 @@ void checkSightings(const Layers& layers, const Calibration& calibration, bool r
                        poisoned->report.name + "'");
 }
 
-Module finish(Program& program, Layers& layers, StaticValues& statics, bool debug,
+enum class Form { QuantDequant, Kernels, TunedKernels };
+
+Module finish(Program& program, Layers& layers, StaticValues& statics, Form form,
               const AssembleOptions& options) {
-  if (!debug) {
+  if (form != Form::QuantDequant) {
     lower(program, layers, statics);
+    // Without a kernel the result can be exported, which branches on data would prevent.
+    const bool hasKernels =
+        std::ranges::any_of(layers, [](const Layer& layer) { return !layer.has(Precision::Float); });
+    if (form == Form::TunedKernels && hasKernels) tuneFloatOps(program);
     foldConstants(program);
   }
   Module result = assemble(program, options);
@@ -100,10 +106,11 @@ struct Conversion {
   void decide(const Choices& choices) { plan(program, layers, settings, choices, &*calibration, *statics); }
 
   Module build(bool debug) {
-    if (settings.isTuned() && !debug) multiplyShortFloatConvs(layers, *calibration, *statics);
+    const Form form = debug ? Form::QuantDequant : settings.isTuned() ? Form::TunedKernels : Form::Kernels;
+    if (form == Form::TunedKernels) tuneLayers(layers, *calibration, *statics);
     CalibratedSource source(settings, *calibration, *statics);
     placeQuantDequant(program, layers, settings, source, *statics);
-    return finish(program, layers, *statics, debug, assembly);
+    return finish(program, layers, *statics, form, assembly);
   }
 
   Module holder;
@@ -157,7 +164,7 @@ Module convertFromTorch(const Module& prepared, QuantType type, const ConvertOpt
     layer.report.precision = type == QuantType::Static ? Precision::Static : Precision::Dynamic;
     if (const Reason reason = guardOf(layer.node, statics)) layer.decline(*reason);
   }
-  return finish(program, layers, statics, options.debug,
+  return finish(program, layers, statics, options.debug ? Form::QuantDequant : Form::Kernels,
                 {.extraAttributes = attributes, .shareTensors = true});
 }
 

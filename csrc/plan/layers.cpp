@@ -68,7 +68,9 @@ Layers findLayers(Program& program, StaticValues& statics) {
 
 std::unordered_map<Node*, Layer*> layersByNode(Layers& layers) {
   std::unordered_map<Node*, Layer*> index;
-  for (Layer& layer : layers) index.emplace(layer.node, &layer);
+  for (Layer& layer : layers) {
+    if (layer.node) index.emplace(layer.node, &layer);
+  }
   return index;
 }
 

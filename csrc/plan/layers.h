@@ -8,7 +8,7 @@ namespace jitquant {
 constexpr int64_t kNoScheme = -1;
 
 struct Layer {
-  Node* node = nullptr;
+  Node* node = nullptr;  // null once it is lowered, or another layer does its work
   LayerReport report;
   int64_t scheme = kNoScheme;
   std::vector<int64_t> probes = {};  // of each activation that it reads, then of its output

@@ -1,6 +1,7 @@
 #include "plan/plan.h"
 
 #include "ops/activation.h"
+#include "ops/conv.h"
 #include "ops/table.h"
 #include "plan/flow.h"
 #include "plan/precision.h"
@@ -11,6 +12,7 @@ namespace {
 // Past this, the smallest part of a concatenation would lose three bits.
 constexpr double kMostCatRatio = 8;
 constexpr double kMostShareLost = 0.5;
+constexpr int64_t kMostDynamicOutputs = 2;
 
 bool joinsTensors(const Op& op) {
   return op.inputs.size() > 1 || op.kernel == "quantized::cat";
@@ -35,6 +37,12 @@ Reason checkSpread(const Layer& layer, Calibration& calibration) {
   const bool fits = std::ranges::all_of(
       layer.probes, [&](int64_t probe) { return calibration.shareLost(probe) <= kMostShareLost; });
   return fits ? Reason() : "its values span too wide a range: 8 bits would round most of them to zero";
+}
+
+// The kernel for convolutions costs more to start than these take as a dynamic matrix product.
+bool isShortConv(const Layer& layer, const Calibration& calibration, StaticValues& statics) {
+  const auto length = canBeProduct(layer.node, statics) ? calibration.outputLength(layer) : std::nullopt;
+  return length && *length <= kMostDynamicOutputs;
 }
 
 // Ops without a weight gain only by saving round trips, so they follow the tensors around them.
@@ -162,9 +170,13 @@ void plan(Program& program, Layers& layers, const Settings& settings, const Choi
     choosePrecision(layer, settings, choice == choices.end() ? nullptr : &choice->second, statics);
     if (!calibration || !layer.has(Precision::Static) || !hasRule(layer.node, Rule::Weighted)) continue;
     Reason reason = checkCalibration(layer, *calibration);
-    if (!reason && settings.mode == Mode::Auto && choice == choices.end())
-      reason = checkSpread(layer, *calibration);
-    if (reason) layer.decline(*reason);
+    const bool isOpen = settings.mode == Mode::Auto && choice == choices.end();
+    if (!reason && isOpen) reason = checkSpread(layer, *calibration);
+    if (reason) {
+      layer.decline(*reason);
+    } else if (isOpen && isShortConv(layer, *calibration, statics)) {
+      layer.report.precision = Precision::Dynamic;
+    }
   }
   const auto index = layersByNode(layers);
   for (Method& method : program.methods) {

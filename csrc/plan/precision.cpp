@@ -72,7 +72,9 @@ void choosePrecision(Layer& layer, const Settings& settings, const Choice* choic
                                      : fromQConfig(op, scheme, settings.mode);
   if (wish.precision == Float) return layer.decline(wish.reason);
 
-  Reason reason = checkKernelExists(op, wish.precision);
+  const bool isProduct =
+      choice && wish.precision == Dynamic && settings.isTuned() && canBeProduct(node, statics);
+  Reason reason = isProduct ? Reason() : checkKernelExists(op, wish.precision);
   if (!reason) reason = checkScheme(op, scheme, wish.precision);
   if (!reason) reason = guardOf(node, statics);
   if (!reason && wish.precision == Float16) reason = guardFloat16(node, statics);

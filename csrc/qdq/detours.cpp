@@ -70,7 +70,7 @@ void unmarkBareStatements(Graph& graph) {
 
 Value* withSafeLayout(Node* node, Value* quantized, Target target) {
   if (!misreadsLayout(node, quantized, target)) return quantized;
-  return Builder::before(node).call("aten::contiguous", {quantized, c10::MemoryFormat::Contiguous});
+  return Builder::before(node).contiguous(quantized);
 }
 
 }  // namespace jitquant

@@ -21,10 +21,6 @@ bool seesLayout(Node* node, const Aliasing& aliasing) {
          aliasing.isPinned(node->output());
 }
 
-Value* insertContiguous(Builder builder, Value* value) {
-  return builder.call("aten::contiguous", {value, c10::MemoryFormat::Contiguous});
-}
-
 // Users that will become kernels must still see the dequantize.
 void makeContiguousForFloatUsers(Node* dequantize, const Aliasing& aliasing) {
   Value* value = dequantize->output();
@@ -36,7 +32,7 @@ void makeContiguousForFloatUsers(Node* dequantize, const Aliasing& aliasing) {
     if (next && hasRule(next, Rule::Weighted)) next = nullptr;
     if (next && !isQuantize(next) && next->outputs().size() == 1) next = soleUser(next->output());
     if (next && isQuantize(next) && !aliasing.isPinned(value)) continue;
-    if (!dense) dense = insertContiguous(Builder::after(dequantize), value);
+    if (!dense) dense = Builder::after(dequantize).contiguous(value);
     use.user->replaceInput(use.offset, dense);
   }
 }
@@ -54,7 +50,7 @@ void protectViews(Graph& graph, const Aliasing& aliasing) {
     if (source == graph.param_node() ||
         isAnyOf(source, {"aten::contiguous", "aten::linear", "prim::GetAttr", "prim::Constant"}))
       continue;
-    node->replaceInput(0, insertContiguous(Builder::before(node), node->input(0)));
+    node->replaceInput(0, Builder::before(node).contiguous(node->input(0)));
   }
 }
 

@@ -21,7 +21,7 @@ class Placer {
         flow_(layers_, statics, aliasing_),
         propagator_(Target::OwnLowering, statics, aliasing_) {
     for (const Layer& layer : layers) {
-      if (layer.node->owningGraph() == &graph && layer.has(Precision::Static) &&
+      if (layer.has(Precision::Static) && layer.node->owningGraph() == &graph &&
           hasRule(layer.node, Rule::Weighted))
         ++weightUsers_[*statics.identity(layer.node->input(1))];
     }

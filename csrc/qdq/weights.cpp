@@ -56,10 +56,9 @@ Value* fitBias(Builder& builder, Value* scale, Value* bias, Value* inputScale, i
     const double largestBias = statics.tensor(bias)->abs().max().item<double>();
     if (largestBias <= statics.tensor(scale)->min().item<double>() * *known * kLargestBiasSteps) return scale;
   }
-  if (!isTensor(bias)) bias = builder.call("prim::unchecked_cast", {bias});
-  return builder.call(
-      "aten::maximum",
-      {scale, builder.script(kLeastScale, {bias, builder.reuse(inputScale), kLargestBiasSteps, channels})});
+  return builder.call("aten::maximum",
+                      {scale, builder.script(kLeastScale, {builder.unwrap(bias), builder.reuse(inputScale),
+                                                           kLargestBiasSteps, channels})});
 }
 
 Value* roundToInt8(Builder& builder, Value* weight, const Layer& layer, const Scheme& scheme,

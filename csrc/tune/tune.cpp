@@ -1,0 +1,24 @@
+#include "tune/tune.h"
+
+namespace jitquant {
+
+void tuneLayers(Layers& layers, const Calibration& calibration, StaticValues& statics) {
+  multiplyShortConvs(layers, calibration, statics);
+  foldFactors(layers, statics);
+  mergeProjections(layers, statics);
+}
+
+void tuneFloatOps(Program& program) {
+  StaticValues statics(program);
+  for (Method& method : program.methods) {
+    Graph& graph = *method.graph;
+    removeIdleOps(graph, statics);
+    simplifySharedMasks(graph, statics);
+    fuseAttention(graph, statics);
+    keepChannelsLast(graph, statics);
+    activateInPlace(graph);
+    removeDeadCode(graph);
+  }
+}
+
+}  // namespace jitquant
