@@ -32,6 +32,11 @@ Value* withBatchDimension(Builder& builder, Value* input, int64_t rank,
   return ifUnbatched(kRemove, kernel(ifUnbatched(kAdd, input, rank)), -rank);
 }
 
+Value* beforeBatchRemoval(Value* value) {
+  Value* operand = markOf(value->node()) < 0 ? operandOf(value->node()) : nullptr;
+  return operand && operand->uses().size() == 2 ? operand : value;  // one use in each arm
+}
+
 void keepBatchDimensions(Graph& graph) {
   const auto nodes = allNodes(graph);
   for (Node* add : nodes) {
@@ -41,7 +46,7 @@ void keepBatchDimensions(Graph& graph) {
     add->input()->replaceAllUsesWith(remove->input());
   }
   for (Node* node : nodes) {
-    if (markOf(node) != 0) node->removeAttribute(attr::dim);
+    if (markOf(node) > 0) node->removeAttribute(attr::dim);
   }
 }
 

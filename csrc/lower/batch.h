@@ -9,6 +9,9 @@ namespace jitquant {
 Value* withBatchDimension(Builder& builder, Value* input, int64_t rank,
                           const std::function<Value*(Value*)>& kernel);
 
+// The kernel's own result, if `value` is what `withBatchDimension` made of it and nothing else reads it.
+Value* beforeBatchRemoval(Value* value);
+
 // Between two such kernels in a row, the dimension stays.
 void keepBatchDimensions(Graph& graph);
 

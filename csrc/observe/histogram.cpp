@@ -1,6 +1,7 @@
 #include "observe/histogram.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 namespace jitquant {
@@ -10,7 +11,29 @@ constexpr int64_t kRunLength = 16;  // one cache line
 constexpr int64_t kMaxRuns = 1024;
 constexpr double kGoldenRatio = 0.6180339887498949;
 constexpr double kLeastScale = 1e-12;
-constexpr int kLevels = 255;
+
+// Counts in integers and without a branch, since which values are zero cannot be predicted.
+class Tally {
+ public:
+  explicit Tally(double reach) : binsPerUnit_(Histogram::kBins / 2 / reach) {}
+
+  int binOf(double value) const {
+    return std::min(static_cast<int>(value * binsPerUnit_ + Histogram::kBins / 2), Histogram::kBins - 1);
+  }
+
+  void count(const float* values, int64_t size) {
+    for (int64_t i = 0; i < size; ++i)
+      counts_[binOf(values[i])] += std::bit_cast<uint32_t>(values[i]) << 1 != 0;
+  }
+
+  void addTo(Histogram& histogram, double weight) const {
+    for (int bin = 0; bin < Histogram::kBins; ++bin) histogram.counts[bin] += counts_[bin] * weight;
+  }
+
+ private:
+  double binsPerUnit_;
+  std::array<int32_t, Histogram::kBins> counts_{};
+};
 
 }  // namespace
 
@@ -21,29 +44,24 @@ Histogram Histogram::of(const at::Tensor& values, double low, double high) {
   if (result.low == result.high) return result;
   result.reach = std::ldexp(1.0, std::ilogb(std::max(-result.low, result.high)) + 1);
 
-  const double binsPerUnit = kBins / 2 / result.reach;
-  const auto count = [&](double value, double weight) {
-    const auto bin = static_cast<int>(value * binsPerUnit + kBins / 2);
-    result.counts[std::min(bin, kBins - 1)] += value != 0 ? weight : 0;
-  };
   const at::Tensor dense = values.is_non_overlapping_and_dense() ? values : values.contiguous();
   const float* data = dense.const_data_ptr<float>();
   const int64_t size = dense.numel();
+  Tally tally(result.reach);
   if (size <= kRunLength * kMaxRuns) {
-    for (int64_t i = 0; i < size; ++i) count(data[i], 1);
+    tally.count(data, size);
+    tally.addTo(result, 1);
     return result;
   }
   // These positions spread evenly, and fall in step with no channel count or row length.
-  const double weight = static_cast<double>(size) / (kRunLength * kMaxRuns);
   double position = 0;
   for (int64_t run = 0; run < kMaxRuns; ++run) {
     position += kGoldenRatio;
     position -= position >= 1 ? 1 : 0;
-    const float* start = data + static_cast<int64_t>(position * static_cast<double>(size - kRunLength));
-    for (int64_t i = 0; i < kRunLength; ++i) count(start[i], weight);
+    tally.count(data + static_cast<int64_t>(position * static_cast<double>(size - kRunLength)), kRunLength);
   }
-  count(low, 1);
-  count(high, 1);
+  tally.addTo(result, static_cast<double>(size) / (kRunLength * kMaxRuns));
+  for (const double extreme : {low, high}) result.counts[tally.binOf(extreme)] += extreme != 0 ? 1 : 0;
   return result;
 }
 
@@ -68,7 +86,7 @@ void Histogram::merge(Histogram other) {
 }
 
 double Histogram::error(double from, double to) const {
-  const double step = (to - from) / kLevels;
+  const double step = (to - from) / Grid::kLevels;
   double total = 0;
   for (int bin = 0; bin < kBins; ++bin) {
     if (counts[bin] == 0) continue;
@@ -100,8 +118,8 @@ Grid Histogram::bestGrid() const {
     for (int i = 0; high > 0 && i < kCandidates; ++i) consider(from, high * std::pow(kShrink, i));
     for (int i = 0; low < 0 && i < kCandidates; ++i) consider(low * std::pow(kShrink, i), to);
   }
-  const double scale = static_cast<float>(std::max((to - from) / kLevels, kLeastScale));
-  return {scale, std::clamp<int64_t>(std::llround(-from / scale), 0, kLevels)};
+  const double scale = static_cast<float>(std::max((to - from) / Grid::kLevels, kLeastScale));
+  return {scale, std::clamp<int64_t>(std::llround(-from / scale), 0, Grid::kLevels)};
 }
 
 }  // namespace jitquant

@@ -9,6 +9,8 @@ namespace jitquant {
 
 // The values that uint8 stands for: scale * (q - zeroPoint).
 struct Grid {
+  static constexpr int kLevels = 255;
+
   double scale = 1;
   int64_t zeroPoint = 0;
 };

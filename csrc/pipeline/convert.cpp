@@ -83,7 +83,7 @@ Module finish(Program& program, Layers& layers, StaticValues& statics, Form form
     // Without a kernel the result can be exported, which branches on data would prevent.
     const bool hasKernels =
         std::ranges::any_of(layers, [](const Layer& layer) { return !layer.has(Precision::Float); });
-    if (form == Form::TunedKernels && hasKernels) tuneFloatOps(program);
+    if (form == Form::TunedKernels && hasKernels) tuneLowered(program);
     foldConstants(program);
   }
   Module result = assemble(program, options);

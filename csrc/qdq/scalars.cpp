@@ -6,7 +6,6 @@
 namespace jitquant {
 namespace {
 
-constexpr int64_t kLevels = 255;
 constexpr double kMostWidening = 8;
 
 // The grids that quantized::add_scalar and quantized::mul_scalar give their results.
@@ -38,7 +37,8 @@ Reason guardScalar(Node* node, Value* quantized, Target target, StaticValues& st
   if (!grid) return std::nullopt;
   const double steps = std::abs(*number) / grid->scale;
   if (steps > 0 && steps < 1) return "its scalar is smaller than one int8 step";
-  return steps <= kMostWidening * kLevels ? Reason() : "its scalar is far larger than the tensor's range";
+  return steps <= kMostWidening * Grid::kLevels ? Reason()
+                                                : "its scalar is far larger than the tensor's range";
 }
 
 QParamValues scalarQParams(Builder& builder, Node* node, Value* quantized, StaticValues& statics) {
@@ -71,7 +71,7 @@ Node* avoidFaultyScalarKernels(Node* node, Value* quantized, StaticValues& stati
   const auto grid = knownGrid(quantized, statics);
   const double shifted =
       grid && number ? static_cast<double>(grid->zeroPoint) - std::nearbyint(*number / grid->scale) : -1;
-  return shifted >= 0 && shifted <= kLevels ? node : makeFunctional(node);
+  return shifted >= 0 && shifted <= Grid::kLevels ? node : makeFunctional(node);
 }
 
 }  // namespace jitquant

@@ -160,20 +160,25 @@ void fuse(const Attention& attention, bool needsContiguous, StaticValues& static
 
 void fuseAttention(Graph& graph, StaticValues& statics) {
   const Aliasing aliasing(graph);
+  // The steps move down to the last, so what they read must still be the same there.
+  const auto changes = [&](Value* input) {
+    return input && (aliasing.isWritten(input) || aliasing.isPinned(input));
+  };
+  std::vector<std::pair<Attention, bool>> matches;
+  std::unordered_set<Node*> taken;
   std::vector<Node*> views;
   for (Node* node : allNodes(graph)) {
     const auto attention = isProduct(node) ? Matcher(node, statics).match() : std::nullopt;
-    // The steps move down to the last, so what they read must still be the same there.
-    const auto changes = [&](Value* input) {
-      return input && (aliasing.isWritten(input) || aliasing.isPinned(input));
-    };
-    if (!attention || changes(attention->query()) || changes(attention->transposedKey()) ||
-        changes(attention->mask))
+    if (!attention || taken.contains(attention->steps.back()) || changes(attention->query()) ||
+        changes(attention->transposedKey()) || changes(attention->mask)) {
       continue;
+    }
     const auto found = viewsThatNeedStrides(node->output(), aliasing);
     if (found) views.insert(views.end(), found->begin(), found->end());
-    fuse(*attention, !found, statics);
+    matches.emplace_back(*attention, !found);
+    taken.insert(node);
   }
+  for (const auto& [attention, needsContiguous] : matches) fuse(attention, needsContiguous, statics);
   replaceByReshapes(views);
 }
 

@@ -1,4 +1,3 @@
-#include "lower/kernels.h"
 #include "ops/conv.h"
 #include "tune/tune.h"
 
@@ -14,12 +13,12 @@ def f(x: Tensor, window: List[int], dilation: List[int], padding: List[int], str
 
 // BLAS takes few rows fastest with the weight stored this way round.
 constexpr const char* kFloatProduct = R"(
-def f(rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    matrix = weight.t().contiguous()
-    return torch.addmm(bias, rows.flatten(0, -2), matrix).view(rows.size()[:-1] + [matrix.size(1)])
+def f(rows: Tensor, weight: Tensor, bias: Optional[Tensor]) -> Tensor:
+    result = torch.linear(rows.flatten(0, -2), weight.t().contiguous().t(), bias)
+    return result.view(rows.size()[:-1] + [weight.size(0)])
 )";
 
-void multiply(Layer& layer, const Conv& conv, StaticValues& statics) {
+void multiply(Layer& layer, const Conv& conv) {
   Node* node = layer.node;
   Builder builder = Builder::before(node);
   Value* windows = node->input(0);
@@ -30,11 +29,9 @@ void multiply(Layer& layer, const Conv& conv, StaticValues& statics) {
   }
   Value* rows = builder.call("aten::transpose", {windows, -2, -1});
   Value* weight = builder.call("aten::flatten", {node->input(1), 1, -1});
-  Value* product =
-      layer.has(Precision::Dynamic)
-          ? builder.call("aten::linear", {rows, weight, node->input(2)})
-          : builder.script(kFloatProduct,
-                           {rows, weight, biasOrZeros(builder, node->input(2), weight, statics)});
+  Value* product = layer.has(Precision::Dynamic)
+                       ? builder.call("aten::linear", {rows, weight, node->input(2)})
+                       : builder.script(kFloatProduct, {rows, weight, node->input(2)});
   node->output()->replaceAllUsesWith(builder.contiguous(builder.call("aten::transpose", {product, -2, -1})));
   layer.node = product->node();
   node->destroy();
@@ -57,7 +54,7 @@ void multiplyShortConvs(Layers& layers, const Calibration& calibration, StaticVa
   for (Layer* layer : candidates) {
     const auto longest = longestByWeight.find(*statics.identity(layer->node->input(1)));
     const bool isShort = longest != longestByWeight.end() && longest->second <= kMostFloatOutputs;
-    if (isShort || layer->has(Precision::Dynamic)) multiply(*layer, *convOf(layer->node, statics), statics);
+    if (isShort || layer->has(Precision::Dynamic)) multiply(*layer, *convOf(layer->node, statics));
   }
 }
 

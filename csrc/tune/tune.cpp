@@ -8,7 +8,7 @@ void tuneLayers(Layers& layers, const Calibration& calibration, StaticValues& st
   mergeProjections(layers, statics);
 }
 
-void tuneFloatOps(Program& program) {
+void tuneLowered(Program& program) {
   StaticValues statics(program);
   for (Method& method : program.methods) {
     Graph& graph = *method.graph;
@@ -16,7 +16,9 @@ void tuneFloatOps(Program& program) {
     simplifySharedMasks(graph, statics);
     fuseAttention(graph, statics);
     keepChannelsLast(graph, statics);
+    poolChannelsLast(graph);
     activateInPlace(graph);
+    fuseResiduals(graph, statics);
     removeDeadCode(graph);
   }
 }

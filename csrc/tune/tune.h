@@ -10,8 +10,8 @@ namespace jitquant {
 // Before Q/DQ. A layer whose work another has taken over is left without a node.
 void tuneLayers(Layers& layers, const Calibration& calibration, StaticValues& statics);
 
-// After lowering, on the float ops between the kernels.
-void tuneFloatOps(Program& program);
+// After lowering, on the kernels and the float ops between them.
+void tuneLowered(Program& program);
 
 // A 1-D convolution spends longer setting up than on a few outputs, as in streaming audio. There it
 // becomes a matrix product, which is right at any length. So does each that the plan makes dynamic.
@@ -34,6 +34,12 @@ void fuseAttention(Graph& graph, StaticValues& statics);
 
 // A float activation after an int8 1-D convolution runs in the kernel's own channels-last order.
 void keepChannelsLast(Graph& graph, StaticValues& statics);
+
+// A global average pool calls the pooling kernel, which suits channels-last memory better than `mean`.
+void poolChannelsLast(Graph& graph);
+
+// For the onednn engine, a convolution adds the residual itself.
+void fuseResiduals(Graph& graph, StaticValues& statics);
 
 // An activation overwrites a kernel's result that nothing else reads.
 void activateInPlace(Graph& graph);

@@ -7,9 +7,16 @@ from torch import nn
 from torch.ao import quantization as aq
 
 import jitquant
-from pipeline.tools import assert_accounted_for, compiled, dynamic, layers, precisions, static, tracks
-
-ENGINES = ("x86", "fbgemm", "onednn", "qnnpack")
+from pipeline.tools import (
+    ENGINES,
+    assert_accounted_for,
+    compiled,
+    dynamic,
+    layers,
+    precisions,
+    static,
+    tracks,
+)
 
 
 @pytest.fixture(params=ENGINES)

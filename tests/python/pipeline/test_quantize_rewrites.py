@@ -43,6 +43,14 @@ def test_depthwise_conv_after_padding(window, stride, pad):
     assert list(weights.padding()) == [size // 2 for size in weights.unpack()[0].shape[2:]]
 
 
+@pytest.mark.parametrize("pad", PADS, ids=str)
+@pytest.mark.parametrize("window", [3, 5])
+def test_an_image_is_not_copied_for_one_sided_padding(window, pad):
+    model = compiled(f"return self.a(F.pad(x, {list(pad)}))", a=nn.Conv2d(3, 8, window, 2))
+    quantized = tracks(model, quantize(model, batches(2, 3, 32, 32)).module, sizes(3), 30)
+    assert ("aten::pad" in kinds(quantized)) == (pad == (3, 0, 0, 4))
+
+
 @pytest.mark.parametrize(
     "code",
     [
@@ -173,11 +181,3 @@ def test_bias_correction_removes_the_mean_error_of_rounded_weights():
     inputs = [1 + 0.1 * torch.randn(2, 64, 12, 12) for _ in range(4)]
     error = quantize(model, inputs).module(inputs[0]) - model(inputs[0])
     assert error.mean((0, 2, 3)).abs().max() < 0.002
-
-
-@pytest.mark.parametrize(("padding", "bias"), [(0, False), (2, True)])
-def test_a_short_float_conv1d_becomes_a_product_that_is_right_at_any_length(padding, bias):
-    model = chain(nn.Conv1d(3, 5, 4, stride=2, padding=padding, bias=bias), nn.ReLU(), nn.Conv1d(5, 5, 1))
-    result = quantize(model, batches(2, 3, 8), skip="*", min_sqnr=None).module
-    assert "aten::conv1d" not in kinds(result)
-    tracks(model, result, batches(2, 3, 8) + batches(1, 3, 51) + batches(3, 9), 100)

@@ -9,6 +9,7 @@ from torch.ao import quantization as aq
 
 import jitquant
 
+ENGINES = ("x86", "fbgemm", "onednn", "qnnpack")
 _QCONFIGS = {
     "static": aq.default_qconfig,
     "per_channel": aq.default_per_channel_qconfig,
@@ -43,6 +44,19 @@ def dynamic(model, qconfigs="dynamic", **options):
 
 def either(mode, model, inputs, **options):
     return static(model, inputs, **options) if mode == "static" else dynamic(model, **options)
+
+
+def tuned(model, inputs=None, **options):
+    quantized = jitquant.quantize(model, inputs, min_sqnr=None, **options).module
+    assert_accounted_for(quantized)
+    return quantized
+
+
+def ops_run(model, *args):
+    """The names of the ops that one call runs, whichever branches it takes."""
+    with torch.profiler.profile() as recording:
+        model(*args)
+    return {event.name for event in recording.events()}
 
 
 def tracks(model, quantized, inputs, min_sqnr=20, methods=("forward",)):

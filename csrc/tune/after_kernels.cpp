@@ -1,4 +1,5 @@
-// The float activations that follow int8 kernels.
+// The float activations and pools that follow int8 kernels.
+#include "lower/batch.h"
 #include "tune/tune.h"
 
 namespace jitquant {
@@ -15,12 +16,7 @@ bool isConv1d(const Node* node) {
   return isAnyOf(node, {"quantized::conv1d", "quantized::conv1d_relu"});
 }
 
-// A check for the batch dimension may stand between a kernel and its neighbours.
-bool comesFromConv1d(Value* value) {
-  Node* node = value->node();
-  return isConv1d(node->kind() == prim::If ? node->blocks()[1]->outputs()[value->offset()]->node() : node);
-}
-
+// A check for the batch dimension may stand before the kernel.
 bool goesToConv1d(Value* value) {
   return std::ranges::all_of(value->uses(), [](const Use& use) {
     Node* owner = use.user->kind() == prim::Return ? use.user->owningBlock()->owningNode() : nullptr;
@@ -37,29 +33,14 @@ bool putsChannelsLast(Node* node, StaticValues& statics) {
   return first && second && (first->front() + 3) % 3 + (second->front() + 3) % 3 == 3;
 }
 
-bool isView(const Node* node) {
-  return isAnyOf(node, {"aten::contiguous", "aten::transpose", "aten::squeeze", "aten::view"});
-}
-
-bool isWithin(Node* node, Node* outer) {
-  return node == outer || node->owningBlock()->owningNode() == outer;
-}
-
-// Whether a kernel made the value's memory for `reader` alone.
-bool isFreshFor(Value* value, Node* reader) {
-  Node* node = value->node();
-  const auto isOwnUse = [&](const Use& use) { return isWithin(use.user, reader); };
-  if (node->owningBlock() != reader->owningBlock() || !std::ranges::all_of(value->uses(), isOwnUse))
-    return false;
-  if (isAnyOf(node, {"quantized::linear_dynamic", "aten::dequantize"})) return isTensor(node->input(0));
-  if (isView(node)) return isFreshFor(node->input(0), node);
-  if (node->kind() != prim::If || node->outputs().size() != 1) return false;
-  return std::ranges::all_of(node->blocks(), [&](Block* arm) {
-    Value* source = arm->outputs()[0];
-    while (source->node()->owningBlock() == arm && isView(source->node())) source = source->node()->input(0);
-    const auto isHarmless = [](Node* step) { return isView(step) || step->kind() == prim::Constant; };
-    return std::all_of(arm->nodes().begin(), arm->nodes().end(), isHarmless) && isFreshFor(source, node);
-  });
+// Whether a kernel made the value's memory for one reader in `block` alone.
+bool isFresh(Value* value, Block* block) {
+  if (!soleUser(value)) return false;
+  Node* node = beforeBatchRemoval(value)->node();
+  if (node->owningBlock() != block) return false;
+  if (isAnyOf(node, {"aten::contiguous", "aten::transpose", "aten::view"}))
+    return isFresh(node->input(0), block);
+  return isAnyOf(node, {"quantized::linear_dynamic", "aten::dequantize"});
 }
 
 }  // namespace
@@ -68,7 +49,7 @@ bool isFreshFor(Value* value, Node* reader) {
 void keepChannelsLast(Graph& graph, StaticValues& statics) {
   const Aliasing aliasing(graph);
   for (Node* node : allNodes(graph)) {
-    if (!is(node, "aten::dequantize") || !comesFromConv1d(node->input())) continue;
+    if (!is(node, "aten::dequantize") || !isConv1d(beforeBatchRemoval(node->input())->node())) continue;
     Value* last = node->output();
     Node* user = soleUser(last);
     for (; user && isActivation(user); user = soleUser(last)) last = user->output();
@@ -83,9 +64,21 @@ void keepChannelsLast(Graph& graph, StaticValues& statics) {
   }
 }
 
+void poolChannelsLast(Graph& graph) {
+  for (Node* node : allNodes(graph)) {
+    if (!is(node, "aten::adaptive_avg_pool2d") || node->inputs().size() != 2) continue;
+    Node* source = node->input(0)->node();
+    if (isActivation(source)) source = source->input(0)->node();
+    if (!is(source, "aten::dequantize")) continue;
+    node->output()->replaceAllUsesWith(
+        Builder::before(node).call("aten::_adaptive_avg_pool2d", {node->input(0), node->input(1)}));
+    node->destroy();
+  }
+}
+
 void activateInPlace(Graph& graph) {
   for (Node* node : allNodes(graph)) {
-    if (!isActivation(node) || !isFreshFor(node->input(0), node)) continue;
+    if (!isActivation(node) || !isFresh(node->input(0), node->owningBlock())) continue;
     const std::string twin = c10::str(node->kind().toQualString(), "_");
     node->output()->replaceAllUsesWith(
         Builder::before(node).call(twin, {node->inputs().begin(), node->inputs().end()}));
