@@ -16,6 +16,7 @@ void tuneLowered(Program& program) {
     simplifySharedMasks(graph, statics);
     fuseAttention(graph, statics);
     keepChannelsLast(graph, statics);
+    interleaveImages(graph, statics);
     poolChannelsLast(graph);
     activateInPlace(graph);
     fuseResiduals(graph, statics);

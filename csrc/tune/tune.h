@@ -35,6 +35,9 @@ void fuseAttention(Graph& graph, StaticValues& statics);
 // A float activation after an int8 1-D convolution runs in the kernel's own channels-last order.
 void keepChannelsLast(Graph& graph, StaticValues& statics);
 
+// A convolution makes its input channels-last. For an image, a channel shuffle does that six times as fast.
+void interleaveImages(Graph& graph, StaticValues& statics);
+
 // A global average pool calls the pooling kernel, which suits channels-last memory better than `mean`.
 void poolChannelsLast(Graph& graph);
 

@@ -185,6 +185,22 @@ def test_average_pool_after_a_conv(size):
     assert "aten::_adaptive_avg_pool2d" in kinds(tracks(model, tuned(model, inputs[:3]), inputs, 25))
 
 
+@pytest.mark.parametrize("name", ENGINES)
+@pytest.mark.parametrize("channels", [2, 3, 4])
+def test_a_large_image_is_interleaved_by_a_shuffle(channels, name):
+    model, image = chain(nn.Conv2d(channels, 4, 3, 2)), torch.randn(1, channels, 97, 101)
+    others = [image[0], image.repeat(2, 1, 1, 1), image.mT, image.to(memory_format=torch.channels_last)]
+    with engine(name):
+        quantized = tracks(
+            model,
+            tuned(model, [image]),
+            [(x,) for x in [image, *others, image.view(1, channels, -1, 1).expand(-1, -1, -1, 3)]],
+            30,
+        )
+        assert "aten::channel_shuffle" in ops_run(quantized, image)
+        assert torch.equal(quantized(image), quantized(others[-1]))
+
+
 # Residuals
 
 
