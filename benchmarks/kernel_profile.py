@@ -8,15 +8,26 @@ from measure import in_turns, print_header, print_row
 from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 
+ATTENTION = "aten::scaled_dot_product_attention"
+
 
 @functools.cache
 def best_rate():
-    """Multiply-adds a second in a large int8 matrix product on one thread."""
-    size = 1024
-    weight = torch.quantize_per_tensor(torch.randn(size, size), 0.1, 0, torch.qint8)
-    x = torch.quantize_per_tensor(torch.randn(size, size), 0.1, 128, torch.quint8)
-    inputs = [(x, torch.ops.quantized.linear_prepack(weight), 1.0, 128)]
-    return size**3 / in_turns({"": torch.ops.quantized.linear}, inputs, 1)[""] * 1000
+    """The most multiply-adds a second on one thread, among large int8 products and convolutions."""
+    ops, rates = torch.ops.quantized, []
+    for kernel, pack, weight, x in [
+        *((ops.linear, ops.linear_prepack, (n, n), (n, n)) for n in (512, 1024)),
+        *((ops.conv2d, pack_conv, (c, c, 3, 3), (1, c, n, n)) for c, n in ((128, 58), (256, 30))),
+    ]:
+        weight = torch.quantize_per_tensor(torch.randn(weight), 0.1, 0, torch.qint8)
+        x = torch.quantize_per_tensor(torch.rand(x).movedim(1, -1).contiguous(), 0.1, 0, torch.quint8)
+        args = (x.movedim(-1, 1), pack(weight), 1.0, 128)
+        rates.append(kernel(*args).numel() * weight[0].numel() / in_turns({"": kernel}, [args], 1)[""] * 1000)
+    return max(rates)
+
+
+def pack_conv(weight):
+    return torch.ops.quantized.conv2d_prepack(weight, None, [1, 1], [0, 0], [1, 1], 1)
 
 
 def multiply_adds(name, args, result):
@@ -32,6 +43,8 @@ def multiply_adds(name, args, result):
         cells = next(arg for arg in args if isinstance(arg, list) and isinstance(arg[0], torch.ScriptObject))
         packed = [weights for cell in cells for weights in cell.__getstate__()[0][4]]
         return args[0][..., 0].numel() * sum(ops.linear_unpack(p)[0].numel() for p in packed)
+    if name == ATTENTION:
+        return 2 * args[0].numel() * args[1].size(-2)
     if name.endswith("_cell_dynamic"):
         return args[0][..., 0].numel() * sum(ops.linear_unpack(p)[0].numel() for p in args[2:4])
     return 0
@@ -44,7 +57,8 @@ class CountWork(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))
-        self.work[op._schema.name] += multiply_adds(op._schema.name, args, result)
+        name = ATTENTION if "scaled_dot_product" in op._schema.name else op._schema.name
+        self.work[name] += multiply_adds(name, args, result)
         return result
 
 

@@ -5,11 +5,14 @@
 namespace jitquant {
 namespace {
 
-// Each has an in-place twin.
-bool isActivation(const Node* node) {
-  return isAnyOf(node, {"aten::relu", "aten::gelu", "aten::silu", "aten::mish", "aten::sigmoid", "aten::tanh",
-                        "aten::hardswish", "aten::leaky_relu", "aten::elu"}) &&
-         isTensor(node->input(0)) && !node->schema().is_mutable();
+// Each has an in-place twin, which counts too.
+bool isActivation(Node* node) {
+  constexpr std::array<std::string_view, 9> kNames{"relu", "gelu",      "silu",       "mish", "sigmoid",
+                                                   "tanh", "hardswish", "leaky_relu", "elu"};
+  std::string_view name = node->kind().toUnqualString();
+  if (name.ends_with('_')) name.remove_suffix(1);
+  return node->kind().is_aten() && std::ranges::count(kNames, name) > 0 && isTensor(node->input(0)) &&
+         !argument(node, "out");
 }
 
 bool isConv1d(const Node* node) {
@@ -40,7 +43,10 @@ bool isFresh(Value* value, Block* block) {
   if (node->owningBlock() != block) return false;
   if (isAnyOf(node, {"aten::contiguous", "aten::transpose", "aten::view"}))
     return isFresh(node->input(0), block);
-  return isAnyOf(node, {"quantized::linear_dynamic", "aten::dequantize"});
+  if (!is(node, "aten::dequantize")) return is(node, "quantized::linear_dynamic");
+  // Given a float tensor, dequantize returns it as it is.
+  const std::string_view source = beforeBatchRemoval(node->input())->node()->kind().toQualString();
+  return source.starts_with("quantized::conv") || source.starts_with("quantized::add");
 }
 
 }  // namespace
@@ -78,7 +84,7 @@ void poolChannelsLast(Graph& graph) {
 
 void activateInPlace(Graph& graph) {
   for (Node* node : allNodes(graph)) {
-    if (!isActivation(node) || !isFresh(node->input(0), node->owningBlock())) continue;
+    if (!isActivation(node) || isInPlace(node) || !isFresh(node->input(0), node->owningBlock())) continue;
     const std::string twin = c10::str(node->kind().toQualString(), "_");
     node->output()->replaceAllUsesWith(
         Builder::before(node).call(twin, {node->inputs().begin(), node->inputs().end()}));

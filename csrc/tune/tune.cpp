@@ -15,10 +15,10 @@ void tuneLowered(Program& program) {
     removeIdleOps(graph, statics);
     simplifySharedMasks(graph, statics);
     fuseAttention(graph, statics);
-    keepChannelsLast(graph, statics);
-    interleaveImages(graph, statics);
     poolChannelsLast(graph);
     activateInPlace(graph);
+    keepChannelsLast(graph, statics);
+    interleaveImages(graph, statics);
     fuseResiduals(graph, statics);
     removeDeadCode(graph);
   }

@@ -157,6 +157,7 @@ def test_an_activation_overwrites_the_result_of_a_kernel(activation):
         "y = self.a(x); z = y.view(-1); return F.gelu(z), y",
         "y = self.a(x); return [F.gelu(y) for _ in range(x.size(0))]",
         "y = self.a(x) if x.size(0) > 99 else x; return F.gelu(y)",
+        "return self.a(x), x.dequantize().relu()",
         "y = self.a(x); z = y[:]; z.unsqueeze_(0); return y, z",
     ],
 )
