@@ -44,7 +44,9 @@ std::vector<Group> findGroups(Layers& layers) {
 void merge(const std::vector<Layer*>& layers, StaticValues& statics) {
   Builder builder = Builder::before(layers[0]->node);
   std::vector<Value*> weights, biases;
+  std::vector<int64_t> widths;
   for (const Layer* layer : layers) {
+    widths.push_back(statics.tensor(layer->node->input(1))->size(0));
     weights.push_back(builder.reuse(layer->node->input(1)));
     biases.push_back(biasOrZeros(builder, builder.reuse(layer->node->input(2)), weights.back(), statics));
   }
@@ -52,15 +54,13 @@ void merge(const std::vector<Layer*>& layers, StaticValues& statics) {
     return builder.call("aten::cat", {builder.list(c10::TensorType::get(), parts), 0});
   };
   Value* whole = builder.call("aten::linear", {layers[0]->node->input(0), joined(weights), joined(biases)});
-  int64_t start = 0;
-  for (Layer* layer : layers) {
-    const int64_t channels = statics.tensor(layer->node->input(1))->size(0);
-    layer->node->output()->replaceAllUsesWith(builder.call("aten::narrow", {whole, -1, start, channels}));
-    start += channels;
-  }
-  for (Layer* layer : layers) {
-    std::exchange(layer->node, nullptr)->destroy();
-    layer->report.kernel = "quantized::linear_dynamic";
+  Value* list = builder.call("aten::split_with_sizes", {whole, widths, -1}, c10::ListType::ofTensors());
+  Node* parts =
+      builder.node("prim::ListUnpack", {list}, std::vector<TypePtr>(layers.size(), c10::TensorType::get()));
+  for (size_t i = 0; i < layers.size(); ++i) {
+    layers[i]->node->output()->replaceAllUsesWith(parts->output(i));
+    std::exchange(layers[i]->node, nullptr)->destroy();
+    layers[i]->report.kernel = "quantized::linear_dynamic";
   }
   layers[0]->node = whole->node();
 }
