@@ -3,6 +3,7 @@
 import json
 import math
 import platform
+import random
 import statistics
 import subprocess
 import sys
@@ -22,24 +23,26 @@ def sqnr(want, got):
 def in_turns(calls, inputs, seconds, threads=1):
     """The median milliseconds per input of each callable in a dict.
 
-    They take turns, so that a change in the machine's load hits them all alike. One thread is timed in
-    process CPU time, which other processes hardly disturb; several threads need the wall clock.
+    They take turns in a shuffled order, and each lap is taken relative to its round, so that a change in
+    the machine's load hits them all alike. One thread is timed in process CPU time, which other processes
+    hardly disturb; several threads need the wall clock.
     """
     clock = time.process_time if threads == 1 else time.perf_counter
     for call in calls.values():
         for args in (inputs * 3)[: max(3, len(inputs))]:  # TorchScript optimizes on the first calls
             call(*args)
-    laps = {name: [] for name in calls}
+    rounds, order = [], random.Random(0)
     deadline = time.perf_counter() + seconds
-    rounds = 0
-    while rounds < 3 or time.perf_counter() < deadline:
-        for name, call in calls.items():
+    while len(rounds) < 3 or time.perf_counter() < deadline:
+        laps = {}
+        for name in order.sample(list(calls), len(calls)):
             start = clock()
             for args in inputs:
-                call(*args)
-            laps[name].append((clock() - start) * 1000 / len(inputs))
-        rounds += 1
-    return {name: statistics.median(times) for name, times in laps.items()}
+                calls[name](*args)
+            laps[name] = (clock() - start) * 1000 / len(inputs)
+        rounds.append((statistics.geometric_mean(laps.values()), laps))
+    typical = statistics.median(pace for pace, _ in rounds)
+    return {name: typical * statistics.median(laps[name] / pace for pace, laps in rounds) for name in calls}
 
 
 def megabytes(path):
