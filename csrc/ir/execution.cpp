@@ -20,9 +20,10 @@ void keepInlined(torch::jit::Function& function) {
 
 void runPlainly(const Module& module) {
   const torch::jit::GraphOptimizerEnabledGuard plain(false);
-  torch::jit::Stack unused;
   for (torch::jit::Function* method : module.type()->methods()) {
-    torch::jit::toGraphFunction(*method).get_executor().getPlanFor(unused, std::nullopt);
+    torch::jit::GraphFunction& function = torch::jit::toGraphFunction(*method);
+    function._set_initial_executor_execution_mode(torch::jit::ExecutorExecutionMode::SIMPLE);
+    function.get_executor();  // now, so that its graph is not inlined
   }
 }
 

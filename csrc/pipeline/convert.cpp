@@ -3,6 +3,7 @@
 
 #include "ir/assemble.h"
 #include "ir/copy.h"
+#include "ir/execution.h"
 #include "ir/flatten.h"
 #include "ir/fold.h"
 #include "lower/lower.h"
@@ -222,6 +223,7 @@ Trial makeTrial(const Module& prepared, const Choices& choices) {
   }
   conversion.assembly.shareTensors = true;
   trial.module = conversion.build(false);
+  runPlainly(trial.module);
   return trial;
 }
 

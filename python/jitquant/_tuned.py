@@ -13,7 +13,6 @@ from typing import Any, Literal
 
 import torch
 from torch.jit import ScriptModule
-from torch.jit._fuser import optimized_execution
 
 from jitquant import _accuracy, _choices, _measure
 from jitquant._calibrate import calibrate
@@ -131,8 +130,7 @@ class _Job:
         if score.passes and not judge.samples:
             return module, None, {}
         trial = core.Trial(self._prepared, self._reverted | self.choices)
-        with optimized_execution(False):  # which the trial module then keeps for good
-            errors = _accuracy.layer_errors(trial, judge.samples)
+        errors = _accuracy.layer_errors(trial, judge.samples)
         if score.passes:
             return module, score.sqnr, errors
 

@@ -301,3 +301,15 @@ def test_calibration_that_reaches_no_layer_is_still_calibration():
     with pytest.warns(UserWarning, match="never reached"):
         quantized = jitquant.quantize_jit(model, {"": qconfig("static")}, run, [inputs])
     assert_identical(run(model, inputs), run(quantized, inputs))
+
+
+def test_calibration_is_not_profiled():
+    """Profiling and optimizing a deep graph takes longer than all the rest of quantizing it."""
+    graphs = []
+
+    def calibrate(prepared):
+        prepared(torch.randn(2, 8))
+        graphs.append(str(torch.jit.last_executed_optimized_graph()))
+
+    jitquant.quantize_jit(chain(fc(), fc()), {"": qconfig("static")}, calibrate, [])
+    assert "aten::linear" in graphs[0] and "prim::profile" not in graphs[0]
