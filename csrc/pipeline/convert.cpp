@@ -3,7 +3,6 @@
 
 #include "ir/assemble.h"
 #include "ir/copy.h"
-#include "ir/execution.h"
 #include "ir/flatten.h"
 #include "ir/fold.h"
 #include "lower/lower.h"
@@ -223,7 +222,6 @@ Trial makeTrial(const Module& prepared, const Choices& choices) {
   }
   conversion.assembly.shareTensors = true;
   trial.module = conversion.build(false);
-  runPlainly(trial.module);
   return trial;
 }
 

@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 import torch
 from torch.jit import ScriptModule
+from torch.jit._fuser import optimized_execution
 
 from jitquant import _accuracy, _choices, _measure
 from jitquant._calibrate import calibrate
@@ -130,7 +131,8 @@ class _Job:
         if score.passes and not judge.samples:
             return module, None, {}
         trial = core.Trial(self._prepared, self._reverted | self.choices)
-        errors = _accuracy.layer_errors(trial, judge.samples)
+        with optimized_execution(False):  # or the last record, which nothing reads, counts as dead code
+            errors = _accuracy.layer_errors(trial, judge.samples)
         if score.passes:
             return module, score.sqnr, errors
 
