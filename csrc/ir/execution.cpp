@@ -23,7 +23,7 @@ void runPlainly(const Module& module) {
   for (torch::jit::Function* method : module.type()->methods()) {
     torch::jit::GraphFunction& function = torch::jit::toGraphFunction(*method);
     function._set_initial_executor_execution_mode(torch::jit::ExecutorExecutionMode::SIMPLE);
-    function.get_executor();  // now, so that its graph is not inlined
+    function.get_executor();  // made now, from the graph as it is
   }
 }
 
