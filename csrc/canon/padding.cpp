@@ -169,7 +169,9 @@ void absorbPadding(Graph& graph, StaticValues& statics) {
       if (input == node->input(0)) continue;
       Builder builder = Builder::before(node);
       node->output()->replaceAllUsesWith(insertConv(builder, input, node, absorbed));
-    } else if (!evenOutWindow(node, input, *conv, margins) && mayCut && !hasFastKernel(*conv)) {
+    } else if (evenOutWindow(node, input, *conv, margins)) {
+      continue;
+    } else if (mayCut && !hasFastKernel(*conv)) {
       cut = true;
       if (conv->stride[0] == 1 || !growWindow(node, input, *conv, margins, statics))
         centreWindow(node, input, *conv, margins, statics);

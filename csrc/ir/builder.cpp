@@ -118,6 +118,13 @@ Value* Builder::select(Value* condition, const Arm& ifTrue, const Arm& ifFalse) 
   return branch->addOutput()->setType(branch->blocks()[0]->outputs()[0]->type());
 }
 
+void Builder::bypass(const std::vector<Node*>& steps, Value* condition, const Arm& faster) {
+  Value* original = steps.back()->output();
+  Value* result =
+      interpose(original, [&] { return select(condition, faster, [&](Builder&) { return original; }); });
+  for (Node* step : steps) step->moveBefore(result->node()->blocks()[1]->return_node());
+}
+
 void Builder::when(Value* condition, const std::function<void(Builder&)>& body) {
   Node* branch = node("prim::If", {condition}, {});
   Builder inner = within(branch->addBlock());

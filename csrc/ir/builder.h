@@ -43,6 +43,9 @@ class Builder {
 
   using Arm = std::function<Value*(Builder&)>;
   Value* select(Value* condition, const Arm& ifTrue, const Arm& ifFalse);
+  // Where `condition` holds, `faster` stands in for `steps`. They are in program order, and move to the other
+  // arm.
+  void bypass(const std::vector<Node*>& steps, Value* condition, const Arm& faster);
   void when(Value* condition, const std::function<void(Builder&)>& body);
   void raise(const std::string& message);
 

@@ -49,6 +49,11 @@ Node* soleUser(Value* value) {
   return value->uses().size() == 1 ? value->uses()[0].user : nullptr;
 }
 
+Value* branchOutputOf(const Use& use) {
+  Node* owner = use.user->kind() == prim::Return ? use.user->owningBlock()->owningNode() : nullptr;
+  return owner && owner->kind() == prim::If ? owner->output(use.offset) : nullptr;
+}
+
 bool dominates(Node* definition, Node* user) {
   while (user && user->owningBlock() != definition->owningBlock()) user = user->owningBlock()->owningNode();
   return user && user != definition && (definition->kind() == prim::Param || definition->isBefore(user));
@@ -103,6 +108,13 @@ std::string parentPath(const std::string& path) {
 
 std::string describePath(const std::string& path) {
   return path.empty() ? "the root module" : "module '" + path + "'";
+}
+
+Node* changeKind(Node* node, const std::string& kind) {
+  Node* twin = node->replaceWithNewSymbol(Symbol::fromQualString(kind));
+  twin->setScope(node->scope());
+  node->destroy();
+  return twin;
 }
 
 void keepBranch(Node* branch, Block* arm) {

@@ -45,6 +45,9 @@ bool isModule(const Value* value);
 // The node that uses `value`, if there is exactly one use.
 Node* soleUser(Value* value);
 
+// The output of an `if` that this use returns from one of its arms; else null.
+Value* branchOutputOf(const Use& use);
+
 // Whether the outputs of `definition` can be read at `user`.
 bool dominates(Node* definition, Node* user);
 
@@ -63,6 +66,9 @@ torch::jit::ScopePtr scopeFor(const std::string& path);
 std::string joinPath(const std::string& parent, const std::string& child);
 std::string parentPath(const std::string& path);
 std::string describePath(const std::string& path);
+
+// Replaces the node by one of another kind on the same inputs, and returns that.
+Node* changeKind(Node* node, const std::string& kind);
 
 // Moves the nodes of one arm in front of the `if`, and removes the `if`.
 void keepBranch(Node* branch, Block* arm);

@@ -25,9 +25,7 @@ bool passesErrorOn(Node* node) {
 bool feedsSensitiveOp(Value* value, int reach) {
   return reach > 0 && std::ranges::any_of(value->uses(), [&](const Use& use) {
            if (isSensitiveUse(use)) return true;
-           Node* owner = use.user->kind() == prim::Return ? use.user->owningBlock()->owningNode() : nullptr;
-           if (owner)
-             return owner->kind() == prim::If && feedsSensitiveOp(owner->output(use.offset), reach - 1);
+           if (Value* output = branchOutputOf(use)) return feedsSensitiveOp(output, reach - 1);
            // A mask is often added to scores that already had a bias added.
            const bool isSum = reach == kSensitiveReach && isAnyOf(use.user, {"aten::add", "aten::add_"});
            return (isSum || passesErrorOn(use.user)) && !use.user->outputs().empty() &&

@@ -126,12 +126,6 @@ std::vector<Op> buildTable() {
   return table;
 }
 
-std::string functionalName(Node* node) {
-  std::string name = node->kind().toQualString();
-  if (name.ends_with('_') && !name.ends_with("__")) name.pop_back();
-  return name;
-}
-
 // The tracer records a Python number as a tensor without dimensions.
 bool isTracedNumber(Value* value) {
   const Node* node = value->node();
@@ -150,6 +144,12 @@ std::string_view nameOf(Rule rule) {
   constexpr std::array kNames{"weighted", "observed", "scalar",   "exact",
                               "inherit",  "fixed",    "metadata", "like"};
   return kNames.at(static_cast<size_t>(rule));
+}
+
+std::string functionalName(Node* node) {
+  std::string name = node->kind().toQualString();
+  if (name.ends_with('_') && !name.ends_with("__")) name.pop_back();
+  return name;
 }
 
 const Op* opOf(Node* node) {
@@ -226,11 +226,7 @@ std::vector<Use> activationUses(Node* node) {
 }
 
 Node* makeFunctional(Node* node) {
-  if (!isInPlace(node)) return node;
-  Node* twin = node->replaceWithNewSymbol(Symbol::fromQualString(functionalName(node)));
-  twin->setScope(node->scope());
-  node->destroy();
-  return twin;
+  return isInPlace(node) ? changeKind(node, functionalName(node)) : node;
 }
 
 }  // namespace jitquant

@@ -65,4 +65,7 @@ inline Value* valueOf(const Use& use) {
 // Replaces an in-place op by its twin that makes a new tensor, and returns the node that stands there.
 Node* makeFunctional(Node* node);
 
+// The qualified name of the op, without the underscore of an in-place twin.
+std::string functionalName(Node* node);
+
 }  // namespace jitquant

@@ -81,9 +81,7 @@ Module finish(Program& program, Layers& layers, StaticValues& statics, Form form
   if (form != Form::QuantDequant) {
     lower(program, layers, statics);
     // Without a kernel the result can be exported, which branches on data would prevent.
-    const bool hasKernels =
-        std::ranges::any_of(layers, [](const Layer& layer) { return !layer.has(Precision::Float); });
-    if (form == Form::TunedKernels && hasKernels) tuneLowered(program);
+    if (form == Form::TunedKernels && isAnyQuantized(layers)) tuneLowered(program);
     foldConstants(program);
   }
   Module result = assemble(program, options);

@@ -57,7 +57,7 @@ std::vector<LayerReport> explain(const Module& module) {
 }
 
 void warnIfNothingQuantized(const Layers& layers, Warnings& warnings) {
-  if (std::ranges::any_of(layers, [](const Layer& layer) { return !layer.has(Precision::Float); })) return;
+  if (isAnyQuantized(layers)) return;
   if (layers.empty())
     return warnings.push_back("nothing was quantized: the module has no op with an int8 kernel");
   const LayerReport& largest = std::ranges::max_element(layers, {}, [](const Layer& layer) {

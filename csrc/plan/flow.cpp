@@ -32,10 +32,7 @@ bool Flow::isWanted(Value* value) {
 }
 
 bool Flow::isWantedBy(const Use& use) {
-  if (use.user->kind() == prim::Return) {
-    Node* owner = use.user->owningBlock()->owningNode();
-    return owner && owner->kind() == prim::If && isWanted(owner->output(use.offset));
-  }
+  if (Value* output = branchOutputOf(use)) return isWanted(output);
   if (!isActivationUse(use)) return false;
   return isStaticLayer(use.user) ||
          (passesInt8(use.user) &&

@@ -66,6 +66,10 @@ Layers findLayers(Program& program, StaticValues& statics) {
   return layers;
 }
 
+bool isAnyQuantized(const Layers& layers) {
+  return std::ranges::any_of(layers, [](const Layer& layer) { return !layer.has(Precision::Float); });
+}
+
 std::unordered_map<Node*, Layer*> layersByNode(Layers& layers) {
   std::unordered_map<Node*, Layer*> index;
   for (Layer& layer : layers) {

@@ -23,6 +23,8 @@ using Layers = std::vector<Layer>;
 // In program order, forward's first, all in float.
 Layers findLayers(Program& program, StaticValues& statics);
 
+bool isAnyQuantized(const Layers& layers);
+
 std::unordered_map<Node*, Layer*> layersByNode(Layers& layers);
 
 }  // namespace jitquant

@@ -1,5 +1,6 @@
 // The float activations and pools that follow int8 kernels.
 #include "lower/batch.h"
+#include "ops/table.h"
 #include "tune/tune.h"
 
 namespace jitquant {
@@ -7,11 +8,10 @@ namespace {
 
 // Each has an in-place twin, which counts too.
 bool isActivation(Node* node) {
-  constexpr std::array<std::string_view, 9> kNames{"relu", "gelu",      "silu",       "mish", "sigmoid",
-                                                   "tanh", "hardswish", "leaky_relu", "elu"};
-  std::string_view name = node->kind().toUnqualString();
-  if (name.ends_with('_')) name.remove_suffix(1);
-  return node->kind().is_aten() && std::ranges::count(kNames, name) > 0 && isTensor(node->input(0)) &&
+  constexpr std::array<std::string_view, 9> kNames{"aten::relu",      "aten::gelu",       "aten::silu",
+                                                   "aten::mish",      "aten::sigmoid",    "aten::tanh",
+                                                   "aten::hardswish", "aten::leaky_relu", "aten::elu"};
+  return std::ranges::count(kNames, functionalName(node)) > 0 && isTensor(node->input(0)) &&
          !argument(node, "out");
 }
 
@@ -22,8 +22,7 @@ bool isConv1d(const Node* node) {
 // A check for the batch dimension may stand before the kernel.
 bool goesToConv1d(Value* value) {
   return std::ranges::all_of(value->uses(), [](const Use& use) {
-    Node* owner = use.user->kind() == prim::Return ? use.user->owningBlock()->owningNode() : nullptr;
-    if (owner) return owner->kind() == prim::If && goesToConv1d(owner->output(use.offset));
+    if (Value* output = branchOutputOf(use)) return goesToConv1d(output);
     if (is(use.user, "aten::unsqueeze")) return goesToConv1d(use.user->output());
     return isConv1d(use.user) || is(use.user, "aten::dim");
   });
@@ -75,20 +74,14 @@ void poolChannelsLast(Graph& graph) {
     if (!is(node, "aten::adaptive_avg_pool2d") || node->inputs().size() != 2) continue;
     Node* source = node->input(0)->node();
     if (isActivation(source)) source = source->input(0)->node();
-    if (!is(source, "aten::dequantize")) continue;
-    node->output()->replaceAllUsesWith(
-        Builder::before(node).call("aten::_adaptive_avg_pool2d", {node->input(0), node->input(1)}));
-    node->destroy();
+    if (is(source, "aten::dequantize")) changeKind(node, "aten::_adaptive_avg_pool2d");
   }
 }
 
 void activateInPlace(Graph& graph) {
   for (Node* node : allNodes(graph)) {
-    if (!isActivation(node) || isInPlace(node) || !isFresh(node->input(0), node->owningBlock())) continue;
-    const std::string twin = c10::str(node->kind().toQualString(), "_");
-    node->output()->replaceAllUsesWith(
-        Builder::before(node).call(twin, {node->inputs().begin(), node->inputs().end()}));
-    node->destroy();
+    if (isActivation(node) && !isInPlace(node) && isFresh(node->input(0), node->owningBlock()))
+      changeKind(node, functionalName(node) + "_");
   }
 }
 

@@ -135,24 +135,17 @@ Value* scaleOf(Builder& builder, const Attention& attention, StaticValues& stati
 }
 
 void fuse(const Attention& attention, bool needsContiguous, StaticValues& statics) {
-  Node* last = attention.steps.front();
   Value *query = attention.query(), *key = attention.transposedKey(), *value = attention.value();
-  Builder builder = Builder::after(last);
-  interpose(last->output(), [&] {
-    Value* fits = builder.script(kFits, {query, key, value, attention.dim});
-    Value* bias = builder.constant(IValue());
-    if (attention.mask) {
-      Node* both = builder.script(kBias, {fits, attention.mask, attention.maskHides, query, key})->node();
-      std::tie(fits, bias) = std::pair(both->input(0), both->input(1));
-    }
-    const auto kernel = [&](Builder& arm) {
-      Value* result = arm.script(kKernel, {query, key, value, bias, scaleOf(arm, attention, statics)});
-      return needsContiguous ? arm.contiguous(result) : result;
-    };
-    Value* result = builder.select(fits, kernel, [&](Builder&) { return last->output(); });
-    for (Node* step : attention.steps | std::views::reverse)
-      step->moveBefore(result->node()->blocks()[1]->return_node());
-    return result;
+  Builder builder = Builder::after(attention.steps.front());
+  Value* fits = builder.script(kFits, {query, key, value, attention.dim});
+  Value* bias = builder.constant(IValue());
+  if (attention.mask) {
+    Node* both = builder.script(kBias, {fits, attention.mask, attention.maskHides, query, key})->node();
+    std::tie(fits, bias) = std::pair(both->input(0), both->input(1));
+  }
+  builder.bypass({attention.steps.rbegin(), attention.steps.rend()}, fits, [&](Builder& arm) {
+    Value* result = arm.script(kKernel, {query, key, value, bias, scaleOf(arm, attention, statics)});
+    return needsContiguous ? arm.contiguous(result) : result;
   });
 }
 

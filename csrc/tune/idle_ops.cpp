@@ -1,3 +1,4 @@
+#include "ops/guards.h"
 #include "tune/tune.h"
 
 namespace jitquant {
@@ -20,7 +21,7 @@ Value* unchangedInput(Node* node, const Aliasing& aliasing, StaticValues& static
     return holds ? number : nullptr;
   }
   if (isAnyOf(node, {"aten::dropout", "aten::feature_dropout"}))
-    return statics.number(node->input(2)) == 0 ? node->input(0) : nullptr;
+    return guardDropout(node, statics) ? nullptr : node->input(0);
   if (!isWholeSlice(node, statics)) return nullptr;
   // A slice is a tensor of its own, whose shape can be changed in place.
   Value* slice = node->output();

@@ -10,6 +10,9 @@ namespace {
 struct Group {
   std::vector<Layer*> layers;
   std::vector<Node*> views;
+  std::vector<size_t> weights;  // their identities
+  std::vector<int64_t> outputWidths;
+  std::set<int64_t> inputWidths;
 };
 
 // Other readers, such as an activation, lose more on a strided input than the merge gains.
@@ -21,7 +24,7 @@ bool isSplitIntoHeads(Value* output) {
 }
 
 // In program order, the layers that read one tensor in one block.
-std::vector<Group> findGroups(Layers& layers) {
+std::vector<Group> findGroups(Layers& layers, StaticValues& statics) {
   std::unordered_map<Graph*, Aliasing> aliasings;
   std::map<std::pair<Value*, Block*>, size_t> positions;
   std::vector<Group> groups;
@@ -37,16 +40,19 @@ std::vector<Group> findGroups(Layers& layers) {
     Group& group = isNew ? groups.emplace_back() : groups[position->second];
     group.layers.push_back(&layer);
     group.views.insert(group.views.end(), views->begin(), views->end());
+    const at::Tensor weight = *statics.tensor(layer.node->input(1));
+    group.weights.push_back(*statics.identity(layer.node->input(1)));
+    group.outputWidths.push_back(weight.size(0));
+    group.inputWidths.insert(weight.size(1));
   }
   return groups;
 }
 
-void merge(const std::vector<Layer*>& layers, StaticValues& statics) {
+void merge(const Group& group, StaticValues& statics) {
+  const std::vector<Layer*>& layers = group.layers;
   Builder builder = Builder::before(layers[0]->node);
   std::vector<Value*> weights, biases;
-  std::vector<int64_t> widths;
   for (const Layer* layer : layers) {
-    widths.push_back(statics.tensor(layer->node->input(1))->size(0));
     weights.push_back(builder.reuse(layer->node->input(1)));
     biases.push_back(biasOrZeros(builder, builder.reuse(layer->node->input(2)), weights.back(), statics));
   }
@@ -54,7 +60,8 @@ void merge(const std::vector<Layer*>& layers, StaticValues& statics) {
     return builder.call("aten::cat", {builder.list(c10::TensorType::get(), parts), 0});
   };
   Value* whole = builder.call("aten::linear", {layers[0]->node->input(0), joined(weights), joined(biases)});
-  Value* list = builder.call("aten::split_with_sizes", {whole, widths, -1}, c10::ListType::ofTensors());
+  Value* list =
+      builder.call("aten::split_with_sizes", {whole, group.outputWidths, -1}, c10::ListType::ofTensors());
   Node* parts =
       builder.node("prim::ListUnpack", {list}, std::vector<TypePtr>(layers.size(), c10::TensorType::get()));
   for (size_t i = 0; i < layers.size(); ++i) {
@@ -69,25 +76,17 @@ void merge(const std::vector<Layer*>& layers, StaticValues& statics) {
 
 void mergeProjections(Layers& layers, StaticValues& statics) {
   const WeightUses uses(layers, statics);
-  const auto weightsOf = [&](const Group& group) {
-    std::vector<std::pair<size_t, int64_t>> weights;
-    for (const Layer* layer : group.layers)
-      weights.emplace_back(*statics.identity(layer->node->input(1)),
-                           statics.tensor(layer->node->input(1))->size(1));
-    return weights;
-  };
-  const std::vector<Group> groups = findGroups(layers);
-  std::map<decltype(weightsOf(groups[0])), int64_t> repeats;
-  for (const Group& group : groups) ++repeats[weightsOf(group)];
+  const std::vector<Group> groups = findGroups(layers, statics);
+  std::map<std::vector<size_t>, int64_t> repeats;
+  for (const Group& group : groups) ++repeats[group.weights];
 
   std::vector<Node*> views;
   for (const Group& group : groups) {
-    const auto weights = weightsOf(group);
-    const bool sameWidth =
-        std::ranges::all_of(weights, [&](const auto& each) { return each.second == weights[0].second; });
-    const auto isOnlyUsedSo = [&](const Layer* layer) { return uses.of(*layer) == repeats[weights]; };
-    if (group.layers.size() < 2 || !sameWidth || !std::ranges::all_of(group.layers, isOnlyUsedSo)) continue;
-    merge(group.layers, statics);
+    const auto isOnlyUsedSo = [&](const Layer* layer) { return uses.of(*layer) == repeats[group.weights]; };
+    if (group.layers.size() < 2 || group.inputWidths.size() > 1 ||
+        !std::ranges::all_of(group.layers, isOnlyUsedSo))
+      continue;
+    merge(group, statics);
     views.insert(views.end(), group.views.begin(), group.views.end());
   }
   replaceByReshapes(views);

@@ -69,18 +69,14 @@ Value* fits(Builder& builder, Value* allowed, const Residual& residual, StaticVa
 
 void fuse(Builder& builder, Value* condition, const Residual& residual) {
   Node *conv = residual.conv, *add = residual.add;
-  const auto fused = [&](Builder& arm) {
+  std::vector<Node*> steps{conv, residual.batchCheck, add};
+  std::erase(steps, nullptr);
+  builder.bypass(steps, condition, [&](Builder& arm) {
     // The kernel overwrites its addend, and its schema does not say so.
     Value* copy = arm.call("aten::clone", {residual.addend, c10::MemoryFormat::ChannelsLast});
     return arm.call(is(add, "quantized::add") ? "quantized::conv2d_add" : "quantized::conv2d_add_relu",
                     {conv->input(0), copy, conv->input(1), add->input(2), add->input(3)});
-  };
-  Value* result = interpose(add->output(), [&] {
-    return builder.select(condition, fused, [&](Builder&) { return add->output(); });
   });
-  for (Node* step : {conv, residual.batchCheck, add}) {
-    if (step) step->moveBefore(result->node()->blocks()[1]->return_node());
-  }
 }
 
 }  // namespace

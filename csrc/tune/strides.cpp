@@ -1,6 +1,5 @@
 #include "tune/strides.h"
 
-#include "ir/builder.h"
 #include "ops/table.h"
 
 namespace jitquant {
@@ -25,13 +24,6 @@ bool passesStridesOn(Node* node) {
              "prim::ListConstruct", "aten::scaled_dot_product_attention"});
 }
 
-// Where the strides go next; null if that is not known.
-Value* heirOf(const Use& use) {
-  if (use.user->kind() != prim::Return) return passesStridesOn(use.user) ? use.user->output() : nullptr;
-  Node* owner = use.user->owningBlock()->owningNode();
-  return owner && owner->kind() == prim::If ? owner->output(use.offset) : nullptr;
-}
-
 }  // namespace
 
 std::optional<std::vector<Node*>> viewsThatNeedStrides(Value* value, const Aliasing& aliasing) {
@@ -42,7 +34,7 @@ std::optional<std::vector<Node*>> viewsThatNeedStrides(Value* value, const Alias
       return std::nullopt;
     for (const Use& use : reached[i]->uses()) {
       if (forgetsStrides(use)) continue;
-      Value* heir = heirOf(use);
+      Value* heir = passesStridesOn(use.user) ? use.user->output() : branchOutputOf(use);
       if (!heir) return std::nullopt;
       if (std::ranges::count(reached, heir) > 0) continue;
       reached.push_back(heir);
@@ -55,11 +47,7 @@ std::optional<std::vector<Node*>> viewsThatNeedStrides(Value* value, const Alias
 void replaceByReshapes(std::vector<Node*> views) {
   std::unordered_set<Node*> seen;
   std::erase_if(views, [&](Node* view) { return !seen.insert(view).second; });
-  for (Node* view : views) {
-    view->output()->replaceAllUsesWith(
-        Builder::before(view).call("aten::reshape", {view->input(0), view->input(1)}));
-    view->destroy();
-  }
+  for (Node* view : views) changeKind(view, "aten::reshape");
 }
 
 }  // namespace jitquant

@@ -1,5 +1,5 @@
-// Rewrites that only serve speed. They come after the plan, so the layers keep their names, and none changes
-// a result by more than float rounding.
+// Rewrites that only serve speed. They come after the plan, so the layers keep their names. Only fusing a
+// residual, which saves one int8 rounding, changes a result by more than float rounding.
 #pragma once
 
 #include "ir/aliasing.h"
