@@ -8,6 +8,13 @@ option(JITQUANT_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 
 include(cmake/libtorch.cmake)
 
+# Without this sloppiness, ccache passes over whatever uses a precompiled header.
+find_program(JITQUANT_CCACHE ccache)
+if(JITQUANT_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CMAKE_COMMAND} -E env CCACHE_SLOPPINESS=pch_defines,time_macros
+      "CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}" ${JITQUANT_CCACHE})
+endif()
+
 function(jitquant_compile_options target)
   # At -O1, g++ 12 warns wrongly about the reference counts in libtorch's headers.
   target_compile_options(${target} PRIVATE -Wall -Wextra $<$<NOT:$<CONFIG:Debug>>:-O2>
@@ -21,8 +28,16 @@ function(jitquant_compile_options target)
   endif()
 endfunction()
 
-file(GLOB core_sources CONFIGURE_DEPENDS csrc/*/*.cpp)
+file(GLOB core_sources CONFIGURE_DEPENDS csrc/*/*.cpp csrc/*/*/*.cpp)
 add_library(jitquant_core STATIC ${core_sources})
+# Most of a file's time goes into libtorch's templates, so a folder is compiled as one file. An edit then
+# costs one folder. Names in unnamed namespaces must differ within it.
+set_target_properties(jitquant_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+foreach(source ${core_sources})
+  cmake_path(GET source PARENT_PATH folder)
+  cmake_path(GET folder FILENAME group)
+  set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+endforeach()
 add_library(jitquant::core ALIAS jitquant_core)
 target_include_directories(jitquant_core PUBLIC csrc/include PRIVATE csrc)
 target_link_libraries(jitquant_core PUBLIC jitquant::libtorch)
@@ -35,9 +50,10 @@ if(JITQUANT_PYTHON)
   Python_add_library(_C MODULE WITH_SOABI csrc/bindings.cpp)
   target_link_libraries(_C PRIVATE jitquant::core)
   target_include_directories(_C PRIVATE csrc)
+  target_precompile_headers(_C REUSE_FROM jitquant_core)
   jitquant_compile_options(_C)
   # torch is imported first, so its libraries are loaded wherever it is installed.
-  set_target_properties(_C PROPERTIES SKIP_BUILD_RPATH ON)
+  set_target_properties(_C PROPERTIES SKIP_BUILD_RPATH ON DEFINE_SYMBOL "")
 endif()
 
 if(JITQUANT_TESTS)

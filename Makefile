@@ -9,13 +9,14 @@ JOBS ?= $(shell $(PYTHON) -c "import os; \
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 BIN := .venv/bin
 INSTALL := JITQUANT_PREBUILT=1 $(BIN)/python -m pip install --quiet
+PYTEST := $(BIN)/python -m pytest -q --numprocesses $(JOBS)
 # The same flags for every target, so that the core is compiled once.
 CONFIGURE := $(BIN)/cmake -S . -G Ninja --log-level=WARNING "-DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python" \
 	-DJITQUANT_PYTHON=ON -DJITQUANT_WERROR=$(WERROR)
 # install replaces the file where cp would write into it, under a process that has it loaded.
 PLACE_EXTENSION := install -C build/_C.*.so python/jitquant/ && rm -f python/jitquant/_built_for.txt
 
-.PHONY: demo build test lint sanitize googletest clean
+.PHONY: demo build test test-avx2 lint sanitize googletest clean
 .NOTPARALLEL:
 
 demo: build
@@ -31,7 +32,12 @@ test: .venv/installed-dev googletest
 	$(BIN)/cmake --build build --parallel $(JOBS)
 	$(PLACE_EXTENSION)
 	build/tests/cpp/jitquant_tests --gtest_brief=1
-	$(BIN)/python -m pytest -q
+	$(PYTEST)
+
+# The numeric tests again, on the kernels of an x86 CPU without VNNI, whose 16-bit sums can saturate.
+test-avx2: .venv/installed-dev build
+	FBGEMM_ENABLE_INSTRUCTIONS=AVX2 ONEDNN_MAX_CPU_ISA=AVX2 ATEN_CPU_CAPABILITY=avx2 $(PYTEST) \
+		tests/python/passes tests/python/pipeline tests/python/test_conformance.py tests/python/test_ondevice.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -22,8 +22,8 @@ from measure import in_turns, machine, megabytes, print_header, print_row, sqnr
 from torch.ao import quantization as aq
 
 import jitquant
-from jitquant._extension import core
-from jitquant._modules import MODES, wrap
+from jitquant._base.extension import core
+from jitquant._base.modules import MODES, wrap
 
 TOOLS = ("float", "torch", "onnxruntime", "jitquant")
 OPTIONS = {"whisper": {"min_sqnr": 18}}

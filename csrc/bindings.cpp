@@ -3,8 +3,8 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "ops/table.h"
-#include "pipeline/convert.h"
+#include "backend/torch/torch_backend.h"
+#include "pipeline/pipeline.h"
 #include "pipeline/report.h"
 
 namespace py = pybind11;
@@ -36,7 +36,8 @@ auto run(const Call& call) {
   } catch (const std::exception& error) {
     const std::string message =
         dynamic_cast<const Error*>(&error) ? error.what() : "libtorch refused the module: " + gist(error);
-    PyErr_SetString(py::module_::import("jitquant._errors").attr("QuantizationError").ptr(), message.c_str());
+    PyErr_SetString(py::module_::import("jitquant._base.errors").attr("QuantizationError").ptr(),
+                    message.c_str());
     throw py::error_already_set();
   }
   for (const std::string& warning : warnings) {
@@ -111,12 +112,13 @@ void bindPipeline(py::module_& core) {
   });
   core.def("explain",
            [](const Module& module) { return toRows(run([&](Warnings&) { return explain(module); })); });
-  core.def("preview",
-           [](const Module& module) { return toRows(run([&](Warnings&) { return preview(module); })); });
+  core.def("preview", [](const Module& module) {
+    return toRows(run([&](Warnings&) { return preview(module, TorchBackend::current()); }));
+  });
   core.def("op_table", [] {
     py::list rows;
     for (const Op& op : opTable())
-      rows.append(py::make_tuple(op.schema, nameOf(op.rule), op.kernel, op.fusesRelu));
+      rows.append(py::make_tuple(op.schema, nameOf(op.rule), kernelNameOf(op), op.fusesClamp, op.generation));
     return rows;
   });
 }
@@ -124,7 +126,8 @@ void bindPipeline(py::module_& core) {
 void bindTrial(py::module_& core) {
   py::class_<Trial>(core, "Trial")
       .def(py::init([](const Module& prepared, const PyChoices& choices) {
-        return run([&](Warnings&) { return makeTrial(prepared, toChoices(choices)); });
+        return run(
+            [&](Warnings&) { return makeTrial(prepared, toChoices(choices), TorchBackend::current()); });
       }))
       .def_readonly("module", &Trial::module)
       .def_readonly("layers", &Trial::layers)

@@ -1,6 +1,6 @@
 """Prints ops.md from the op table."""
 
-from jitquant._extension import core
+from jitquant._base.extension import core
 
 INTRO = """\
 # Supported ops

@@ -4,7 +4,6 @@
 #include <c10/core/impl/COW.h>
 
 #include "ir/copy.h"
-#include "ir/state.h"
 
 namespace jitquant {
 namespace {

@@ -3,8 +3,6 @@
 #include <torch/csrc/jit/passes/inliner.h>
 #include <torch/csrc/jit/runtime/graph_executor.h>
 
-#include "ir/flatten.h"
-
 namespace jitquant {
 
 void inlineAll(Graph& graph) {

@@ -45,6 +45,11 @@ bool isModule(const Value* value) {
   return value->type()->is_module();
 }
 
+bool isInPlace(Node* node) {
+  const c10::FunctionSchema* schema = node->maybeSchema();
+  return schema && schema->is_mutable();
+}
+
 Node* soleUser(Value* value) {
   return value->uses().size() == 1 ? value->uses()[0].user : nullptr;
 }
@@ -92,6 +97,12 @@ std::string pathOf(Node* node) {
   return !scope || scope->isBlank() ? "" : scope->name().toUnqualString();
 }
 
+std::string ownerPathOf(Value* value) {
+  Node* node = value->node();
+  while (node->kind() != prim::GetAttr && !node->inputs().empty()) node = node->input(0)->node();
+  return pathOf(node);
+}
+
 torch::jit::ScopePtr scopeFor(const std::string& path) {
   auto root = c10::make_intrusive<torch::jit::Scope>();
   return path.empty() ? root : root->push(Symbol::scope(path));
@@ -108,6 +119,16 @@ std::string parentPath(const std::string& path) {
 
 std::string describePath(const std::string& path) {
   return path.empty() ? "the root module" : "module '" + path + "'";
+}
+
+std::string functionalName(Node* node) {
+  std::string name = node->kind().toQualString();
+  if (name.ends_with('_') && !name.ends_with("__")) name.pop_back();
+  return name;
+}
+
+Node* makeFunctional(Node* node) {
+  return isInPlace(node) ? changeKind(node, functionalName(node)) : node;
 }
 
 Node* changeKind(Node* node, const std::string& kind) {

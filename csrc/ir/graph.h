@@ -20,6 +20,8 @@ namespace aten = c10::aten;
 namespace attr = c10::attr;
 namespace prim = c10::prim;
 
+constexpr size_t kMaxNesting = 200;
+
 // Why a rewrite declines; empty if it may go ahead.
 using Reason = std::optional<std::string>;
 
@@ -42,6 +44,13 @@ bool isAnyOf(const Node* node, std::initializer_list<std::string_view> kinds);
 bool isTensor(const Value* value);
 bool isModule(const Value* value);
 
+// Whether the node's schema says that it writes to an argument.
+bool isInPlace(Node* node);
+
+inline Value* valueOf(const Use& use) {
+  return use.user->input(use.offset);
+}
+
 // The node that uses `value`, if there is exactly one use.
 Node* soleUser(Value* value);
 
@@ -62,10 +71,18 @@ bool callsFunction(Node* call, std::string_view qualifiedName);
 
 // The path of the submodule that a node came from; empty for the root.
 std::string pathOf(Node* node);
+// That of the submodule with the attribute which a value is computed from.
+std::string ownerPathOf(Value* value);
 torch::jit::ScopePtr scopeFor(const std::string& path);
 std::string joinPath(const std::string& parent, const std::string& child);
 std::string parentPath(const std::string& path);
 std::string describePath(const std::string& path);
+
+// The qualified name of the op, without the underscore of an in-place twin.
+std::string functionalName(Node* node);
+
+// Replaces an in-place op by its twin that makes a new tensor, and returns the node that stands there.
+Node* makeFunctional(Node* node);
 
 // Replaces the node by one of another kind on the same inputs, and returns that.
 Node* changeKind(Node* node, const std::string& kind);

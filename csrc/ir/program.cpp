@@ -140,6 +140,22 @@ std::optional<std::pair<Module, std::string>> findAttribute(const Module& root, 
   return child.isModule() ? findAttribute(child.toModule(), path.substr(dot + 1)) : std::nullopt;
 }
 
+std::optional<Module> moduleAt(Value* value, const Module& root) {
+  if (value == value->owningGraph()->inputs()[0]) return root;
+  Node* node = value->node();
+  if (node->kind() != prim::GetAttr || !isModule(value)) return std::nullopt;
+  const auto owner = moduleAt(node->input(), root);
+  const auto slot = owner ? owner->type()->findAttributeSlot(node->s(attr::name)) : std::nullopt;
+  const IValue child = slot ? slotValue(*owner, *slot) : IValue();
+  return child.isModule() ? std::optional(child.toModule()) : std::nullopt;
+}
+
+bool isUsedAsValue(Value* module) {
+  return std::ranges::any_of(module->uses(), [](const Use& use) {
+    return use.offset != 0 || (use.user->kind() != prim::GetAttr && use.user->kind() != prim::SetAttr);
+  });
+}
+
 IValue callOnce(const Module& module, const std::string& method, std::vector<IValue> arguments) {
   keepInlined(module.get_method(method).function());
   const torch::jit::GraphOptimizerEnabledGuard plain(false);

@@ -71,6 +71,12 @@ IValue slotValue(const Module& module, size_t slot);
 // The submodule that holds the attribute at a dotted path, and the attribute's name there.
 std::optional<std::pair<Module, std::string>> findAttribute(const Module& root, const std::string& path);
 
+// The instance that a chain of GetAttr from self names now.
+std::optional<Module> moduleAt(Value* value, const Module& root);
+
+// Whether a module is used other than by reading or setting one of its attributes.
+bool isUsedAsValue(Value* module);
+
 // Runs a method without the profiling runs and fusion, which cost more than a few calls save.
 IValue callOnce(const Module& module, const std::string& method, std::vector<IValue> arguments = {});
 

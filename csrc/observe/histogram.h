@@ -5,15 +5,9 @@
 
 #include <array>
 
+#include "layers/formats.h"
+
 namespace jitquant {
-
-// The values that uint8 stands for: scale * (q - zeroPoint).
-struct Grid {
-  static constexpr int kLevels = 255;
-
-  double scale = 1;
-  int64_t zeroPoint = 0;
-};
 
 // The bins cover [-reach, reach), where reach is a power of two. Bins of two histograms therefore
 // nest, and merging loses nothing. All zero bytes are the empty histogram.

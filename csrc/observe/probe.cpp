@@ -12,7 +12,7 @@ namespace {
 // What a histogram probe keeps in its byte tensor.
 struct Record {
   Histogram histogram;
-  Sightings sightings;
+  SeenValues seenValues;
   int64_t rank;  // of the tensors that were summed by channel; negative if they differed
   double countPerChannel;
   std::array<double, 3> extentSums;  // weighted by that count
@@ -37,15 +37,15 @@ void addChannelSums(const at::Tensor& values, Record& into, const at::Tensor& su
 
 void record(const at::Tensor& values, Record& into, const at::Tensor& sums) {
   const at::NoGradGuard noGrad;
-  into.sightings.otherDtype |= values.scalar_type() != at::kFloat;
+  into.seenValues.otherDtype |= values.scalar_type() != at::kFloat;
   if (values.scalar_type() != at::kFloat || values.numel() == 0) return;
   const bool dense = values.is_non_overlapping_and_dense();
   const auto [low, high] = at::aminmax(dense ? values.as_strided({values.numel()}, {1}) : values);
   if (!std::isfinite(low.item<double>()) || !std::isfinite(high.item<double>())) {
-    into.sightings.nonFinite = true;
+    into.seenValues.nonFinite = true;
     return record(values.masked_select(values.isfinite()), into, sums);
   }
-  into.sightings.floats = true;
+  into.seenValues.floats = true;
   addChannelSums(values, into, sums);
   into.histogram.merge(Histogram::of(values, low.item<double>(), high.item<double>()));
 }
@@ -145,8 +145,8 @@ Module ProbeFactory::withHistogram() {
   return found->second.deepcopy();
 }
 
-Sightings sightingsOf(const Module& probe) {
-  if (probe.hasattr("record")) return recordOf(probe).sightings;
+SeenValues seenValuesOf(const Module& probe) {
+  if (probe.hasattr("record")) return recordOf(probe).seenValues;
   return {probe.attr("saw_floats").toBool(), probe.attr("saw_other_dtype").toBool(),
           probe.attr("saw_non_finite").toBool()};
 }

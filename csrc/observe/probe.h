@@ -8,7 +8,7 @@
 
 namespace jitquant {
 
-struct Sightings {
+struct SeenValues {
   bool floats = false;  // finite float32 values
   bool otherDtype = false;
   bool nonFinite = false;
@@ -34,7 +34,7 @@ class ProbeFactory {
   std::unordered_map<const c10::ivalue::Object*, Module> prototypes_;
 };
 
-Sightings sightingsOf(const Module& probe);
+SeenValues seenValuesOf(const Module& probe);
 
 // The mean over all dimensions but the second, if the probe has a histogram and saw only this rank.
 std::optional<ChannelMeans> channelMeansOf(const Module& probe, int64_t rank);

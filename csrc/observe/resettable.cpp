@@ -1,8 +1,8 @@
 #include "observe/resettable.h"
 
+#include "analysis/state.h"
 #include "ir/assemble.h"
 #include "ir/builder.h"
-#include "ir/state.h"
 
 namespace jitquant {
 namespace {

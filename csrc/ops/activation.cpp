@@ -1,6 +1,7 @@
 #include "ops/activation.h"
 
 #include "ops/table.h"
+#include "ops/traits.h"
 
 namespace jitquant {
 namespace {
@@ -8,18 +9,11 @@ namespace {
 constexpr int kSensitiveReach = 6;
 
 bool isSensitiveUse(const Use& use) {
-  if (isAnyOf(use.user, {"aten::div", "aten::div_", "aten::true_divide"})) return use.offset == 1;
-  return isAnyOf(use.user,
-                 {"aten::softmax", "aten::log_softmax", "aten::_softmax", "aten::logsumexp", "aten::log",
-                  "aten::log_", "aten::log2", "aten::log10", "aten::logit", "aten::sqrt", "aten::sqrt_",
-                  "aten::rsqrt", "aten::rsqrt_", "aten::reciprocal", "aten::scaled_dot_product_attention"});
+  return hasTrait(use.user, Trait::Divides) ? use.offset == 1 : hasTrait(use.user, Trait::MagnifiesError);
 }
 
 bool passesErrorOn(Node* node) {
-  return hasRule(node, Rule::Exact) || hasRule(node, Rule::Scalar) ||
-         isAnyOf(node,
-                 {"aten::to", "aten::type_as", "aten::div", "aten::div_", "aten::sub", "aten::rsub",
-                  "aten::neg", "aten::masked_fill", "aten::masked_fill_", "aten::where", "aten::expand"});
+  return hasRule(node, Rule::Exact) || hasRule(node, Rule::Scalar) || hasTrait(node, Trait::PassesError);
 }
 
 bool feedsSensitiveOp(Value* value, int reach) {
@@ -40,7 +34,7 @@ std::optional<Bounds> boundsOf(Node* node, StaticValues& statics) {
   if (!op) return std::nullopt;
   if (op->schema == "aten::relu") return Bounds{.low = 0};
   if (op->schema == "aten::relu6") return Bounds{0, 6};
-  if (op->schema != "aten::hardtanh" && op->schema != "aten::clamp") return std::nullopt;
+  if (op->family != Family::Clamp) return std::nullopt;
   Bounds bounds;
   for (const auto& [input, bound] :
        {std::pair{node->input(1), &bounds.low}, {node->input(2), &bounds.high}}) {
@@ -54,12 +48,17 @@ std::optional<Bounds> boundsOf(Node* node, StaticValues& statics) {
 
 Node* fusedActivation(Node* node, StaticValues& statics) {
   const Op* op = opOf(node);
-  Node* user = op && op->fusesRelu ? soleUser(node->output()) : nullptr;
+  Node* user = op && op->fusesClamp ? soleUser(node->output()) : nullptr;
   if (!user || user->owningBlock() != node->owningBlock()) return nullptr;
   const auto bounds = boundsOf(user, statics);
   if (!bounds || op->rule == Rule::Scalar) return bounds && bounds->isRelu() ? user : nullptr;
   // A bound that keeps values away from zero is an epsilon, which the int8 grid would round away.
   return bounds->low <= 0 && bounds->high >= 0 ? user : nullptr;
+}
+
+Value* fusedOutput(Node* node, StaticValues& statics) {
+  Node* activation = fusedActivation(node, statics);
+  return (activation ? activation : node)->output(0);
 }
 
 bool feedsSensitiveOp(Value* value) {

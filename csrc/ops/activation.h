@@ -1,7 +1,7 @@
 // Activations that a kernel can apply by saturating, and ops that make small errors large.
 #pragma once
 
-#include "ir/static_values.h"
+#include "analysis/static_values.h"
 
 namespace jitquant {
 
@@ -17,6 +17,9 @@ std::optional<Bounds> boundsOf(Node* node, StaticValues& statics);
 
 // The activation that alone reads the op's output, if the op's kernel can take it in.
 Node* fusedActivation(Node* node, StaticValues& statics);
+
+// The output of the layer, or of the activation that its kernel takes in.
+Value* fusedOutput(Node* node, StaticValues& statics);
 
 // Whether the value soon reaches a softmax, a logarithm, a root or a divisor. There, a rounded mask
 // or a rounded epsilon changes the answer outright.

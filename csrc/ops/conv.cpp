@@ -4,13 +4,6 @@
 #include "ops/table.h"
 
 namespace jitquant {
-namespace {
-
-bool allEqual(const std::vector<int64_t>& values, int64_t expected) {
-  return std::ranges::all_of(values, [&](int64_t value) { return value == expected; });
-}
-
-}  // namespace
 
 std::optional<Conv> convOf(Node* node, StaticValues& statics) {
   const Op* op = opOf(node);
@@ -63,19 +56,12 @@ bool canBeProduct(Node* node, StaticValues& statics) {
          !guardConv(node, statics);
 }
 
-bool hasFastKernel(const Conv& conv) {
-  if (conv.groups == 1 || conv.inputChannels / conv.groups >= 16) return true;
-  const int64_t window = conv.window[0], stride = conv.stride[0];
-  const bool regular = !conv.transposed && conv.dims == 2 && allEqual(conv.window, window) && stride <= 2 &&
-                       allEqual(conv.stride, stride) && allEqual(conv.dilation, 1) &&
-                       allEqual(conv.padding, window / 2);
-  if (conv.isDepthwise()) {
-    return regular && (window == 3 || window == 5 || window == 7) && conv.groups % 8 == 0 &&
-           conv.outputChannels <= 2 * conv.inputChannels;
-  }
-  const auto width = static_cast<uint64_t>(conv.inputChannels / conv.groups);
-  return regular && window == 3 && conv.inputChannels == conv.outputChannels && std::has_single_bit(width) &&
-         conv.inputChannels % 16 == 0;
+Value* insertZeroPad(Builder& builder, Value* input, const std::vector<Margin>& margins) {
+  std::vector<int64_t> amounts;  // last dimension first
+  for (const Margin& margin : margins | std::views::reverse)
+    amounts.insert(amounts.end(), {margin.before, margin.after});
+  if (std::ranges::count(amounts, 0) == std::ssize(amounts)) return input;
+  return builder.call("aten::constant_pad_nd", {input, amounts, 0});
 }
 
 }  // namespace jitquant

@@ -1,8 +1,8 @@
 // One view of the many spellings of a convolution.
 #pragma once
 
+#include "analysis/static_values.h"
 #include "ir/builder.h"
-#include "ir/static_values.h"
 
 namespace jitquant {
 
@@ -24,10 +24,15 @@ std::optional<Conv> convOf(Node* node, StaticValues& statics);
 // Inserts a forward convolution with this geometry, and the weight and bias of `like`.
 Value* insertConv(Builder& builder, Value* input, Node* like, const Conv& conv);
 
+// How many elements stand before and after a tensor in one dimension.
+struct Margin {
+  int64_t before = 0, after = 0;
+};
+
+// `margins` are those of the last dimensions.
+Value* insertZeroPad(Builder& builder, Value* input, const std::vector<Margin>& margins);
+
 // Whether the node is a 1-D convolution that is one matrix product with the windows of its input.
 bool canBeProduct(Node* node, StaticValues& statics);
-
-// Whether FBGEMM has a kernel made for this shape. Other grouped shapes run slower than in float.
-bool hasFastKernel(const Conv& conv);
 
 }  // namespace jitquant

@@ -6,13 +6,6 @@
 namespace jitquant {
 namespace {
 
-constexpr double kLargestFloat16 = 65504;
-
-double largestMagnitude(const at::Tensor& tensor) {
-  const at::NoGradGuard noGrad;
-  return at::maximum(tensor.amax().abs(), tensor.amin().abs()).item<double>();
-}
-
 Reason checkParameter(std::string_view role, const std::optional<at::Tensor>& tensor) {
   if (!tensor)
     return c10::str("its ", role,
@@ -33,7 +26,7 @@ Reason checkMatrix(Value* weight, StaticValues& statics) {
 }
 
 Reason checkBias(Value* bias, int64_t channels, StaticValues& statics) {
-  if (const auto known = statics.get(bias); known && known->isNone()) return std::nullopt;
+  if (isNone(bias, statics)) return std::nullopt;
   const auto tensor = statics.tensor(bias);
   if (auto reason = checkParameter("bias", tensor)) return reason;
   return tensor->dim() == 1 && tensor->size(0) == channels ? Reason() : "its bias is not one value a channel";
@@ -44,15 +37,16 @@ Reason checkLayer(Value* weight, Value* bias, StaticValues& statics) {
   return checkBias(bias, statics.tensor(floatWeight(weight))->size(0), statics);
 }
 
-bool isNone(Value* value, StaticValues& statics) {
-  const auto known = value ? statics.get(value) : std::optional(IValue());
+}  // namespace
+
+bool isNone(Value* argument, StaticValues& statics) {
+  const auto known = argument ? statics.get(argument) : std::optional(IValue());
   return known && known->isNone();
 }
 
-}  // namespace
-
-bool engineIs(at::QEngine engine) {
-  return at::globalContext().qEngine() == engine;
+double largestMagnitude(const at::Tensor& tensor) {
+  const at::NoGradGuard noGrad;
+  return at::maximum(tensor.amax().abs(), tensor.amin().abs()).item<double>();
 }
 
 Value* floatWeight(Value* weight) {
@@ -73,12 +67,7 @@ Reason guardConv(Node* node, StaticValues& statics) {
   if (auto reason = checkParameter("weight", weight)) return reason;
   const auto conv = convOf(node, statics);
   if (!conv) return "its stride, padding, dilation or groups are not constant numbers";
-  if (auto reason = checkBias(node->input(2), conv->outputChannels, statics)) return reason;
-  if (conv->dims == 3 && engineIs(at::QEngine::QNNPACK))
-    return "the qnnpack engine has no 3-D convolution that can be saved";
-  if (conv->transposed && engineIs(at::QEngine::ONEDNN))
-    return "the onednn engine computes some transposed convolutions wrongly";
-  return std::nullopt;
+  return checkBias(node->input(2), conv->outputChannels, statics);
 }
 
 Reason guardRecurrent(Node* node, StaticValues& statics) {
@@ -113,10 +102,6 @@ Reason guardEmbedding(Node* node, StaticValues& statics) {
 }
 
 Reason guardBag(Node* node, StaticValues& statics) {
-  const auto mode = statics.number(argument(node, "mode"));
-  if (mode != 0 && mode != 1) return "the int8 kernel can sum and average, but has no mode='max'";
-  Value* padding = argument(node, "padding_idx");
-  if (!isNone(padding, statics) && statics.number(padding) != -1) return "the int8 kernel has no padding_idx";
   if (std::ranges::any_of(node->outputs().slice(1), &Value::hasUses)) return "its auxiliary outputs are used";
   return checkMatrix(node->input(0), statics);
 }
@@ -126,11 +111,7 @@ Reason guardAlpha(Node* node, StaticValues& statics) {
 }
 
 Reason guardBatchNorm(Node* node, StaticValues& statics) {
-  if (statics.number(argument(node, "training")) != 0) return "it uses the statistics of the batch";
-  for (Value* input : node->inputs().slice(1, 4)) {
-    if (isNone(input, statics)) return "the int8 kernel needs a weight, a bias and running statistics";
-  }
-  return std::nullopt;
+  return statics.number(argument(node, "training")) == 0 ? Reason() : "it uses the statistics of the batch";
 }
 
 Reason guardInstanceNorm(Node* node, StaticValues& statics) {
@@ -139,18 +120,9 @@ Reason guardInstanceNorm(Node* node, StaticValues& statics) {
   return plain ? Reason() : "the int8 kernel has no running statistics";
 }
 
-Reason guardPool(Node* node, StaticValues& statics) {
-  if (!isNone(argument(node, "divisor_override"), statics))
-    return "divisor_override can leave the input's range";
-  if (!engineIs(at::QEngine::QNNPACK)) return std::nullopt;
-  if (opOf(node)->batchRank == 5) return "the qnnpack engine has no 3-D pooling";
-  const auto window = statics.ints(argument(node, "kernel_size"));
-  if (!window || c10::multiply_integers(*window) == 1)
-    return "the qnnpack engine needs a window of several elements";
-  Value* countsPadding = argument(node, "count_include_pad");
-  if (countsPadding && statics.number(countsPadding) != 1)
-    return "the qnnpack engine always counts the padding";
-  return std::nullopt;
+Reason guardDivisor(Node* node, StaticValues& statics) {
+  return isNone(argument(node, "divisor_override"), statics) ? Reason()
+                                                             : "divisor_override can leave the input's range";
 }
 
 Reason guardDropout(Node* node, StaticValues& statics) {
@@ -167,10 +139,6 @@ Reason guardPad(Node* node, StaticValues& statics) {
                                                             : "the fill value can leave the input's range";
 }
 
-Reason guardLine(Node*, StaticValues&) {
-  return "only 2-D and 3-D upsampling have int8 kernels";
-}
-
 Reason guardMean(Node* node, StaticValues& statics) {
   return isNone(argument(node, "dtype"), statics) ? Reason() : "it changes the dtype";
 }
@@ -178,21 +146,6 @@ Reason guardMean(Node* node, StaticValues& statics) {
 Reason guardSlope(Node* node, StaticValues& statics) {
   const auto slope = statics.number(node->input(1));
   return slope && *slope >= 0 && *slope <= 1 ? Reason() : "its slope can leave the input's range";
-}
-
-Reason guardFloat16(Node* node, StaticValues& statics) {
-  if (!engineIs(at::QEngine::X86) && !engineIs(at::QEngine::FBGEMM)) {
-    return "only the x86 and fbgemm engines have float16 kernels";
-  }
-  for (const Use& use : weightUses(node)) {
-    const auto weight = statics.tensor(floatWeight(valueOf(use)));
-    if (weight && largestMagnitude(*weight) > kLargestFloat16) return "its weight is too large for float16";
-  }
-  return std::nullopt;
-}
-
-Reason guardAsymmetricWeight() {
-  return engineIs(at::QEngine::ONEDNN) ? "the onednn engine needs symmetric weights" : Reason();
 }
 
 }  // namespace jitquant

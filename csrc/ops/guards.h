@@ -1,7 +1,7 @@
-// The limits of the int8 kernels, as the op table's guards.
+// The op table's guards. They hold for every backend.
 #pragma once
 
-#include "ir/static_values.h"
+#include "analysis/static_values.h"
 
 namespace jitquant {
 
@@ -14,18 +14,16 @@ Reason guardBag(Node* node, StaticValues& statics);
 Reason guardAlpha(Node* node, StaticValues& statics);
 Reason guardBatchNorm(Node* node, StaticValues& statics);
 Reason guardInstanceNorm(Node* node, StaticValues& statics);
-Reason guardPool(Node* node, StaticValues& statics);
+Reason guardDivisor(Node* node, StaticValues& statics);
 Reason guardDropout(Node* node, StaticValues& statics);
 Reason guardPad(Node* node, StaticValues& statics);
-Reason guardLine(Node* node, StaticValues& statics);
 Reason guardMean(Node* node, StaticValues& statics);
 Reason guardSlope(Node* node, StaticValues& statics);
 
-// Limits that depend on how a weighted op is quantized.
-Reason guardFloat16(Node* node, StaticValues& statics);
-Reason guardAsymmetricWeight();
+// Whether an argument is None at every call. One that the op's schema lacks, and so is null, counts too.
+bool isNone(Value* argument, StaticValues& statics);
 
-bool engineIs(at::QEngine engine);
+double largestMagnitude(const at::Tensor& tensor);
 
 // The float weight behind its Q/DQ pair or float16 mark, if it has one.
 Value* floatWeight(Value* weight);

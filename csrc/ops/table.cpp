@@ -1,16 +1,15 @@
 #include "ops/table.h"
 
-#include "ir/aliasing.h"
 #include "ops/guards.h"
 
 namespace jitquant {
 namespace {
 
-using enum Rule;
 using Schemas = std::initializer_list<std::string_view>;
-constexpr int S = kOutputScale, Z = kOutputZeroPoint;
 
 std::vector<Op> buildTable() {
+  using enum Rule;
+  using enum Family;
   std::vector<Op> table;
   const auto rows = [&](Schemas schemas, Op row) {
     for (std::string_view schema : schemas) {
@@ -20,67 +19,38 @@ std::vector<Op> buildTable() {
   };
 
   // clang-format off
-  rows({"aten::linear"},
-       {.rule = Weighted, .family = Family::Linear, .guard = guardLinear, .kernel = "quantized::linear",
-        .weights = {1}, .fusesRelu = true});
+  rows({"aten::linear"}, {.rule = Weighted, .family = Linear, .guard = guardLinear, .weights = {1}, .fusesClamp = true});
   rows({"aten::conv1d", "aten::conv2d", "aten::conv3d", "aten::conv1d.padding", "aten::conv2d.padding",
         "aten::conv3d.padding", "aten::conv_transpose1d", "aten::conv_transpose2d.input",
         "aten::conv_transpose3d.input", "aten::convolution", "aten::_convolution", "aten::_convolution.deprecated",
         "aten::_convolution_mode"},
-       {.rule = Weighted, .family = Family::Conv, .guard = guardConv, .kernel = "quantized::conv", .weights = {1},
-        .fusesRelu = true});
-  const Op recurrent{.rule = Weighted, .family = Family::Recurrent, .guard = guardRecurrent};
-  const auto with = [](Op row, std::string_view kernel, std::vector<size_t> weights) {
-    row.kernel = kernel;
-    row.weights = std::move(weights);
-    return row;
-  };
-  rows({"aten::lstm.input"}, with(recurrent, "aten::quantized_lstm", {2}));
-  rows({"aten::lstm.data"}, with(recurrent, "aten::quantized_lstm", {3}));
-  rows({"aten::gru.input"}, with(recurrent, "aten::quantized_gru", {2}));
-  rows({"aten::gru.data"}, with(recurrent, "aten::quantized_gru", {3}));
-  const Op cell{.rule = Weighted, .family = Family::Cell, .guard = guardCell};
-  rows({"aten::lstm_cell"}, with(cell, "quantized::quantized_lstm_cell_dynamic", {2, 3}));
-  rows({"aten::gru_cell"}, with(cell, "quantized::quantized_gru_cell_dynamic", {2, 3}));
-  rows({"aten::rnn_tanh_cell"}, with(cell, "quantized::quantized_rnn_tanh_cell_dynamic", {2, 3}));
-  rows({"aten::rnn_relu_cell"}, with(cell, "quantized::quantized_rnn_relu_cell_dynamic", {2, 3}));
+       {.rule = Weighted, .family = Family::Conv, .guard = guardConv, .weights = {1}, .fusesClamp = true});
+  rows({"aten::lstm.input", "aten::gru.input"},
+       {.rule = Weighted, .family = Recurrent, .guard = guardRecurrent, .weights = {2}});
+  rows({"aten::lstm.data", "aten::gru.data"},
+       {.rule = Weighted, .family = Recurrent, .guard = guardRecurrent, .weights = {3}});
+  rows({"aten::lstm_cell", "aten::gru_cell", "aten::rnn_tanh_cell", "aten::rnn_relu_cell"},
+       {.rule = Weighted, .family = Cell, .guard = guardCell, .weights = {2, 3}});
   rows({"aten::embedding"},
-       {.rule = Weighted, .family = Family::Embedding, .guard = guardEmbedding, .kernel = "quantized::embedding",
-        .inputs = {}, .weights = {0}});
+       {.rule = Weighted, .family = Embedding, .guard = guardEmbedding, .inputs = {}, .weights = {0}});
   rows({"aten::embedding_bag", "aten::embedding_bag.padding_idx"},
-       {.rule = Weighted, .family = Family::Bag, .guard = guardBag, .kernel = "quantized::embedding_bag",
-        .inputs = {}, .weights = {0}});
+       {.rule = Weighted, .family = Bag, .guard = guardBag, .inputs = {}, .weights = {0}});
 
-  rows({"aten::add.Tensor"},
-       {.rule = Observed, .guard = guardAlpha, .kernel = "quantized::add", .kernelArguments = {0, 1, S, Z},
-        .inputs = {0, 1}, .fusesRelu = true});
-  rows({"aten::mul.Tensor"},
-       {.rule = Observed, .kernel = "quantized::mul", .kernelArguments = {0, 1, S, Z}, .inputs = {0, 1},
-        .fusesRelu = true});
-  rows({"aten::cat", "aten::concat", "aten::concatenate"},
-       {.rule = Observed, .kernel = "quantized::cat", .kernelArguments = {0, 1, S, Z}});
-  rows({"aten::batch_norm"},
-       {.rule = Observed, .guard = guardBatchNorm, .kernel = "quantized::batch_norm",
-        .kernelArguments = {0, 1, 2, 3, 4, 7, S, Z}, .fusesRelu = true});
-  rows({"aten::layer_norm"},
-       {.rule = Observed, .kernel = "quantized::layer_norm", .kernelArguments = {0, 1, 2, 3, 4, S, Z}});
-  rows({"aten::group_norm"},
-       {.rule = Observed, .kernel = "quantized::group_norm", .kernelArguments = {0, 1, 2, 3, 4, S, Z},
-        .denseInput = true});
-  rows({"aten::instance_norm"},
-       {.rule = Observed, .guard = guardInstanceNorm, .kernel = "quantized::instance_norm",
-        .kernelArguments = {0, 1, 2, 7, S, Z}, .denseInput = true});
-  rows({"aten::hardswish"}, {.rule = Observed, .kernel = "quantized::hardswish", .kernelArguments = {0, S, Z}});
-  rows({"aten::elu"}, {.rule = Observed, .kernel = "quantized::elu", .kernelArguments = {0, S, Z, 1, 2, 3}});
+  rows({"aten::add.Tensor"}, {.rule = Observed, .guard = guardAlpha, .inputs = {0, 1}, .fusesClamp = true});
+  rows({"aten::mul.Tensor"}, {.rule = Observed, .inputs = {0, 1}, .fusesClamp = true});
+  rows({"aten::cat", "aten::concat", "aten::concatenate"}, {.rule = Observed, .family = Concat});
+  rows({"aten::batch_norm"}, {.rule = Observed, .family = BatchNorm, .guard = guardBatchNorm, .fusesClamp = true});
+  rows({"aten::layer_norm", "aten::group_norm"}, {.rule = Observed});
+  rows({"aten::instance_norm"}, {.rule = Observed, .guard = guardInstanceNorm});
+  rows({"aten::hardswish", "aten::elu"}, {.rule = Observed});
 
-  rows({"aten::add.Scalar"},
-       {.rule = Scalar, .guard = guardAlpha, .kernel = "quantized::add_scalar", .fusesRelu = true});
-  rows({"aten::mul.Scalar"}, {.rule = Scalar, .kernel = "quantized::mul_scalar", .fusesRelu = true});
+  rows({"aten::add.Scalar"}, {.rule = Scalar, .guard = guardAlpha, .fusesClamp = true});
+  rows({"aten::mul.Scalar"}, {.rule = Scalar, .fusesClamp = true});
 
-  rows({"aten::max_pool1d"}, {.rule = Exact, .guard = guardPool, .batchRank = 3});
-  rows({"aten::max_pool2d"}, {.rule = Exact, .guard = guardPool, .batchRank = 4});
-  rows({"aten::max_pool3d"}, {.rule = Exact, .guard = guardPool, .batchRank = 5});
-  rows({"aten::dropout"}, {.rule = Exact, .guard = guardDropout});
+  rows({"aten::max_pool1d"}, {.rule = Exact, .family = Pool, .spatialDims = 1});
+  rows({"aten::max_pool2d"}, {.rule = Exact, .family = Pool, .spatialDims = 2});
+  rows({"aten::max_pool3d"}, {.rule = Exact, .family = Pool, .spatialDims = 3});
+  rows({"aten::dropout", "aten::feature_dropout"}, {.rule = Exact, .family = Dropout, .guard = guardDropout});
   rows({"aten::max", "aten::min", "aten::max.dim", "aten::min.dim", "aten::sort", "aten::relu",
         "aten::flatten.using_ints", "aten::reshape", "aten::resize", "aten::view", "aten::transpose.int",
         "aten::permute", "aten::contiguous", "aten::squeeze", "aten::squeeze.dim", "aten::squeeze.dims",
@@ -92,29 +62,31 @@ std::vector<Op> buildTable() {
   rows({"aten::slice.Tensor", "aten::select.int", "aten::narrow", "aten::t", "aten::split.Tensor",
         "aten::split_with_sizes", "aten::split.sizes", "aten::split", "aten::unflatten.int", "aten::pixel_shuffle",
         "aten::pixel_unshuffle"},
-       {.rule = Exact, .torchPropagates = false});
-  rows({"aten::feature_dropout"}, {.rule = Exact, .guard = guardDropout, .torchPropagates = false});
-  rows({"aten::pad", "aten::constant_pad_nd"}, {.rule = Exact, .guard = guardPad, .torchPropagates = false});
+       {.rule = Exact});
+  rows({"aten::pad", "aten::constant_pad_nd"}, {.rule = Exact, .family = Pad, .guard = guardPad});
 
-  rows({"aten::avg_pool1d"}, {.rule = Inherit, .guard = guardPool, .keepsPrecision = true, .batchRank = 3});
-  rows({"aten::avg_pool2d"}, {.rule = Inherit, .guard = guardPool, .keepsPrecision = true, .batchRank = 4});
-  rows({"aten::avg_pool3d"}, {.rule = Inherit, .guard = guardPool, .keepsPrecision = true, .batchRank = 5});
-  rows({"aten::adaptive_avg_pool1d"}, {.rule = Inherit, .batchRank = 3});
-  rows({"aten::adaptive_avg_pool2d"}, {.rule = Inherit, .batchRank = 4});
-  rows({"aten::adaptive_avg_pool3d"}, {.rule = Inherit, .batchRank = 5});
+  rows({"aten::avg_pool1d"}, {.rule = Inherit, .family = Pool, .keepsPrecision = true, .spatialDims = 1});
+  rows({"aten::avg_pool2d"},
+       {.rule = Inherit, .family = Pool, .guard = guardDivisor, .keepsPrecision = true, .spatialDims = 2});
+  rows({"aten::avg_pool3d"},
+       {.rule = Inherit, .family = Pool, .guard = guardDivisor, .keepsPrecision = true, .spatialDims = 3});
+  rows({"aten::adaptive_avg_pool1d"}, {.rule = Inherit, .family = Pool, .spatialDims = 1});
+  rows({"aten::adaptive_avg_pool2d"}, {.rule = Inherit, .family = Pool, .spatialDims = 2});
+  rows({"aten::adaptive_avg_pool3d"}, {.rule = Inherit, .family = Pool, .spatialDims = 3});
   rows({"aten::mean", "aten::mean.dim"}, {.rule = Inherit, .guard = guardMean});
-  rows({"aten::upsample_nearest2d", "aten::upsample_nearest2d.vec", "aten::upsample_nearest3d",
-        "aten::upsample_nearest3d.vec", "aten::upsample_bilinear2d", "aten::upsample_bilinear2d.vec"},
-       {.rule = Inherit, .keepsPrecision = true});
-  rows({"aten::upsample_nearest1d", "aten::upsample_nearest1d.vec", "aten::upsample_linear1d", "aten::upsample_linear1d.vec"}, {.rule = Inherit, .guard = guardLine});
-  rows({"aten::clamp"}, {.rule = Inherit, .int8InPlace = false});
-  rows({"aten::relu6"}, {.rule = Inherit, .int8InPlace = false, .torchPropagates = false});
-  rows({"aten::hardtanh"}, {.rule = Inherit});
+  rows({"aten::upsample_nearest2d", "aten::upsample_nearest2d.vec", "aten::upsample_bilinear2d",
+        "aten::upsample_bilinear2d.vec"},
+       {.rule = Inherit, .family = Upsample, .keepsPrecision = true, .spatialDims = 2});
+  rows({"aten::upsample_nearest3d", "aten::upsample_nearest3d.vec"},
+       {.rule = Inherit, .family = Upsample, .keepsPrecision = true, .spatialDims = 3});
+  rows({"aten::upsample_nearest1d", "aten::upsample_nearest1d.vec", "aten::upsample_linear1d",
+        "aten::upsample_linear1d.vec"},
+       {.rule = Inherit, .family = Upsample, .spatialDims = 1});
+  rows({"aten::clamp", "aten::relu6", "aten::hardtanh"}, {.rule = Inherit, .family = Clamp});
   rows({"aten::leaky_relu"}, {.rule = Inherit, .guard = guardSlope, .keepsPrecision = true});
 
-  rows({"aten::hardsigmoid"}, {.rule = Fixed, .scale = 1.0 / 256});
-  rows({"aten::sigmoid"}, {.rule = Fixed, .int8InPlace = false, .scale = 1.0 / 256});
-  rows({"aten::tanh"}, {.rule = Fixed, .int8InPlace = false, .scale = 2.0 / 256, .zeroPoint = 128});
+  rows({"aten::hardsigmoid", "aten::sigmoid"}, {.rule = Fixed, .scale = 1.0 / 256});
+  rows({"aten::tanh"}, {.rule = Fixed, .scale = 2.0 / 256, .zeroPoint = 128});
 
   rows({"aten::size", "aten::size.int", "aten::dim", "aten::len.Tensor", "aten::len.t", "aten::numel"},
        {.rule = Metadata});
@@ -146,12 +118,6 @@ std::string_view nameOf(Rule rule) {
   return kNames.at(static_cast<size_t>(rule));
 }
 
-std::string functionalName(Node* node) {
-  std::string name = node->kind().toQualString();
-  if (name.ends_with('_') && !name.ends_with("__")) name.pop_back();
-  return name;
-}
-
 const Op* opOf(Node* node) {
   static const auto rows = [] {
     std::unordered_map<std::string_view, const Op*> index;
@@ -177,6 +143,11 @@ const Op* opOf(Node* node) {
 bool hasRule(Node* node, Rule rule) {
   const Op* op = opOf(node);
   return op && op->rule == rule;
+}
+
+bool hasFamily(Node* node, Family family) {
+  const Op* op = opOf(node);
+  return op && op->family == family;
 }
 
 Reason guardOf(Node* node, StaticValues& statics) {
@@ -225,8 +196,14 @@ std::vector<Use> activationUses(Node* node) {
   return uses;
 }
 
-Node* makeFunctional(Node* node) {
-  return isInPlace(node) ? changeKind(node, functionalName(node)) : node;
+Node* soleDataUser(Value* value) {
+  Node* found = nullptr;
+  for (const Use& use : value->uses()) {
+    if (hasRule(use.user, Rule::Metadata)) continue;
+    if (found || use.offset != 0 || use.user->owningBlock() != value->node()->owningBlock()) return nullptr;
+    found = use.user;
+  }
+  return found;
 }
 
 }  // namespace jitquant

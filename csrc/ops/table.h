@@ -1,15 +1,16 @@
-// All that jitquant knows about ops. An op that has no row here runs in float.
+// What each op means for quantization. An op that has no row here runs in float. Which kernel runs it, and
+// within which limits, is for a backend to say.
 #pragma once
 
-#include "ir/static_values.h"
+#include "analysis/static_values.h"
 
 namespace jitquant {
 
-// Where the qparams of an op's output come from.
+// Where the qparams of an op's output come from. An op with one of the first three rules is a layer.
 enum class Rule {
-  Weighted,  // has a weight, and a kernel that packs it; see Family
-  Observed,  // has a kernel that takes the output's own range
-  Scalar,    // add or mul by a number; the kernel derives the range
+  Weighted,  // has a weight
+  Observed,  // has a range of its own, from calibration
+  Scalar,    // add or mul by a number, so its range follows from the input's
   Exact,     // only moves or picks values, so it works on the quantized tensor
   Inherit,   // stays inside the input's range
   Fixed,     // has a range that is known beforehand
@@ -17,12 +18,24 @@ enum class Rule {
   Like,      // makes a new float tensor, from the input's shape and dtype
 };
 
-enum class Family { None, Linear, Conv, Recurrent, Cell, Embedding, Bag };
+enum class Family {
+  None,
+  Linear,
+  Conv,
+  Recurrent,
+  Cell,
+  Embedding,
+  Bag,
+  Concat,
+  BatchNorm,
+  Pool,
+  Upsample,
+  Pad,
+  Clamp,
+  Dropout,
+};
 
-// In `kernelArguments`, beside positions of the float op's inputs.
-constexpr int kOutputScale = -1, kOutputZeroPoint = -2;
-
-// Says why an op cannot run in int8 here, under the quantized engine in force.
+// Says why a node does not mean what its row describes.
 using Guard = Reason (*)(Node*, StaticValues&);
 
 struct Op {
@@ -30,24 +43,27 @@ struct Op {
   Rule rule;
   Family family = Family::None;
   Guard guard = nullptr;
-  std::string_view kernel = {};
-  std::vector<int> kernelArguments = {};
   std::vector<size_t> inputs = {0};  // the activations
   std::vector<size_t> weights = {};
-  bool fusesRelu = false;       // the kernel has a twin that ends in _relu
-  bool denseInput = false;      // the kernel is right on contiguous memory only
-  bool int8InPlace = true;      // the in-place twin takes a quantized tensor
-  bool torchPropagates = true;  // torch's prepare_jit puts no observer after it
+  bool fusesClamp = false;      // a ReLU or clamp after it can be part of the layer
   bool keepsPrecision = false;  // Inherit: the output fills the range about as well as the input
-  int64_t batchRank = 0;        // the kernel wants this many dimensions, where float takes fewer
+  int64_t spatialDims = 0;      // Pool, Upsample
   double scale = 0;             // Fixed
   int64_t zeroPoint = 0;        // Fixed
+  int generation = 1;           // of layer names; a row that is new since a release takes a higher one
+
+  bool isLayer() const { return rule == Rule::Weighted || rule == Rule::Observed || rule == Rule::Scalar; }
+  bool isLookup() const { return family == Family::Embedding || family == Family::Bag; }
+  bool isRecurrent() const { return family == Family::Recurrent || family == Family::Cell; }
+  bool joinsTensors() const { return inputs.size() > 1 || family == Family::Concat; }
 };
 
 const std::vector<Op>& opTable();
 std::string_view nameOf(Rule rule);
+
 const Op* opOf(Node* node);
 bool hasRule(Node* node, Rule rule);
+bool hasFamily(Node* node, Family family);
 Reason guardOf(Node* node, StaticValues& statics);
 
 // The uses through which a weighted op reads its weights.
@@ -58,14 +74,7 @@ bool isActivationUse(const Use& use);
 // The values that an op reads as activations: for cat, the elements of its list, if they are known.
 std::vector<Use> activationUses(Node* node);
 
-inline Value* valueOf(const Use& use) {
-  return use.user->input(use.offset);
-}
-
-// Replaces an in-place op by its twin that makes a new tensor, and returns the node that stands there.
-Node* makeFunctional(Node* node);
-
-// The qualified name of the op, without the underscore of an in-place twin.
-std::string functionalName(Node* node);
+// The one use of `value` that reads more than its shape, if it is in the block of the value's node.
+Node* soleDataUser(Value* value);
 
 }  // namespace jitquant

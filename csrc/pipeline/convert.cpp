@@ -1,20 +1,16 @@
 // plan, Q/DQ, lower: from a calibrated module to one that holds only stock ops.
-#include "pipeline/convert.h"
-
+#include "compat/adopt.h"
 #include "ir/assemble.h"
-#include "ir/copy.h"
-#include "ir/flatten.h"
-#include "ir/fold.h"
-#include "lower/lower.h"
-#include "ops/table.h"
-#include "pipeline/holder.h"
+#include "pipeline/pipeline.h"
+#include "pipeline/prepared_format.h"
 #include "pipeline/report.h"
-#include "plan/branches.h"
-#include "plan/plan.h"
-#include "qdq/insert.h"
-#include "qdq/layout.h"
-#include "qdq/place.h"
-#include "tune/tune.h"
+#include "pipeline/stages.h"
+#include "quant/place.h"
+#include "quant/plan.h"
+#include "transforms/branches.h"
+#include "transforms/flatten.h"
+#include "transforms/fold.h"
+#include "transforms/speed/speed.h"
 
 namespace jitquant {
 namespace {
@@ -55,12 +51,13 @@ void dropMethods(Program& program, const std::vector<std::string>& names,
   });
 }
 
-void checkSightings(const Layers& layers, const Calibration& calibration, bool required, Warnings& warnings) {
+void checkSeenValues(const Layers& layers, const Calibration& calibration, bool required,
+                     Warnings& warnings) {
   bool probed = false, ran = false, finite = false;
   const Layer* poisoned = nullptr;
   for (const Layer& layer : layers) {
     for (int64_t probe : layer.probes) {
-      const Sightings seen = calibration.sightings(probe);
+      const SeenValues seen = calibration.seenValues(probe);
       probed = true;
       ran |= seen.floats || seen.otherDtype || seen.nonFinite;
       finite |= seen.floats || seen.otherDtype;
@@ -74,16 +71,7 @@ void checkSightings(const Layers& layers, const Calibration& calibration, bool r
                        poisoned->report.name + "'");
 }
 
-enum class Form { QuantDequant, Kernels, TunedKernels };
-
-Module finish(Program& program, Layers& layers, StaticValues& statics, Form form,
-              const AssembleOptions& options) {
-  if (form != Form::QuantDequant) {
-    lower(program, layers, statics);
-    // Without a kernel the result can be exported, which branches on data would prevent.
-    if (form == Form::TunedKernels && isAnyQuantized(layers)) tuneLowered(program);
-    foldConstants(program);
-  }
+Module withReport(Program& program, const Layers& layers, const AssembleOptions& options) {
   Module result = assemble(program, options);
   storeReport(result, layers);
   return result;
@@ -91,27 +79,42 @@ Module finish(Program& program, Layers& layers, StaticValues& statics, Form form
 
 // One conversion of a module that we prepared.
 struct Conversion {
-  Conversion(const Module& prepared, const ConvertOptions& options, Warnings& warnings)
-      : holder(holderOf(prepared)), settings(settingsIn(holder)), program(prepared) {
+  Conversion(const Module& prepared, const ConvertOptions& options, const Backend& backend,
+             Warnings& warnings)
+      : backend(backend),
+        bookkeeping(bookkeepingOf(prepared)),
+        settings(settingsIn(bookkeeping)),
+        program(prepared) {
     assembly = {.extraAttributes = preserve(program, options.preserved, warnings),
                 .overrides = initialStateOf(prepared)};
-    dropMethods(program, privateHelpersOf(holder), options.preserved);
-    layers = recoverLayers(program, holder);
+    dropMethods(program, privateHelpersOf(bookkeeping), options.preserved);
+    layers = recoverLayers(program, bookkeeping);
     statics.emplace(program);
-    calibration.emplace(holder, layers);
+    calibration.emplace(bookkeeping, layers);
   }
 
-  void decide(const Choices& choices) { plan(program, layers, settings, choices, &*calibration, *statics); }
+  void decide(const Choices& choices) {
+    plan(program, layers, settings, choices, backend, &*calibration, *statics);
+  }
 
   Module build(bool debug) {
-    const Form form = debug ? Form::QuantDequant : settings.isTuned() ? Form::TunedKernels : Form::Kernels;
-    if (form == Form::TunedKernels) tuneLayers(layers, *calibration, *statics);
+    const bool tuned = settings.isTuned() && !debug;
+    if (tuned) {
+      multiplyShortConvs(layers, *statics);
+      foldFactors(layers, *statics);
+      mergeProjections(layers, *statics);
+    }
     CalibratedSource source(settings, *calibration, *statics);
-    placeQuantDequant(program, layers, settings, source, *statics);
-    return finish(program, layers, *statics, form, assembly);
+    const Placement placement = placeQuantDequant(program, layers, settings, backend, source, *statics);
+    if (!debug) {
+      lowerLayers(program, layers, placement, backend, tuned ? Lowering::Tuned : Lowering::Plain, *statics);
+      foldConstants(program);
+    }
+    return withReport(program, layers, assembly);
   }
 
-  Module holder;
+  const Backend& backend;
+  Module bookkeeping;
   Settings settings;
   Program program;
   AssembleOptions assembly;
@@ -127,7 +130,7 @@ bool mustHaveSeenData(const Conversion& conversion) {
            !layer.node->owningBlock()->owningNode();
   };
   return !conversion.settings.isTuned() &&
-         (!wasCalled(conversion.holder) || std::ranges::any_of(conversion.layers, isOnMainPath));
+         (!wasCalled(conversion.bookkeeping) || std::ranges::any_of(conversion.layers, isOnMainPath));
 }
 
 void requireSomeData(const Module& prepared) {
@@ -143,10 +146,8 @@ void requireSomeData(const Module& prepared) {
 Module convertFromTorch(const Module& prepared, QuantType type, const ConvertOptions& options,
                         Warnings& warnings) {
   if (type == QuantType::Static) requireSomeData(prepared);
-  Module copy = cloneModule(prepared);
-  copy.eval();
-  insertQuantDequant(copy, "forward", type, Target::OwnLowering, options.debug, warnings);
-  Program program(copy);
+  const TorchBackend backend = TorchBackend::current();
+  Program program(withPairsForObservers(prepared, type, backend, warnings));
   const auto attributes = preserve(program, options.preserved, warnings);
   std::vector<std::string> helpers;
   for (const Method& method : program.methods) {
@@ -154,16 +155,14 @@ Module convertFromTorch(const Module& prepared, QuantType type, const ConvertOpt
   }
   dropMethods(program, helpers, options.preserved);
   flatten(program, warnings);
-  for (Method& method : program.methods) makeResultsContiguous(*method.graph);
-
   StaticValues statics(program);
-  Layers layers = findLayers(program, statics);
-  for (Layer& layer : layers) {
-    layer.report.precision = type == QuantType::Static ? Precision::Static : Precision::Dynamic;
-    if (const Reason reason = guardOf(layer.node, statics)) layer.decline(*reason);
+  Layers layers;
+  const Placement placement = adoptPairs(program, layers, backend, statics);
+  if (!options.debug) {
+    lowerLayers(program, layers, placement, backend, Lowering::Plain, statics);
+    foldConstants(program);
   }
-  return finish(program, layers, statics, options.debug ? Form::QuantDequant : Form::Kernels,
-                {.extraAttributes = attributes, .shareTensors = true});
+  return withReport(program, layers, {.extraAttributes = attributes, .shareTensors = true});
 }
 
 }  // namespace
@@ -171,19 +170,24 @@ Module convertFromTorch(const Module& prepared, QuantType type, const ConvertOpt
 Module convert(const Module& prepared, QuantType type, const ConvertOptions& options, Warnings& warnings) {
   if (prepared.hasattr(kReport))
     fail("the module is already converted; it was not prepared, or no longer is");
-  if (!prepared.hasattr(kHolder)) return convertFromTorch(prepared, type, options, warnings);
-  Conversion conversion(prepared, options, warnings);
-  checkSightings(conversion.layers, *conversion.calibration, mustHaveSeenData(conversion), warnings);
+  if (!prepared.hasattr(kBookkeeping)) return convertFromTorch(prepared, type, options, warnings);
+  return convert(prepared, options, TorchBackend::current(), warnings);
+}
+
+Module convert(const Module& prepared, const ConvertOptions& options, const Backend& backend,
+               Warnings& warnings) {
+  Conversion conversion(prepared, options, backend, warnings);
+  checkSeenValues(conversion.layers, *conversion.calibration, mustHaveSeenData(conversion), warnings);
   conversion.decide(options.choices);
   const Module result = conversion.build(options.debug);
   warnIfNothingQuantized(conversion.layers, warnings);
   return result;
 }
 
-std::vector<LayerReport> preview(const Module& prepared) {
+std::vector<LayerReport> preview(const Module& prepared, const Backend& backend) {
   Warnings ignored;
-  Conversion conversion(prepared, {}, ignored);
-  plan(conversion.program, conversion.layers, conversion.settings, {}, nullptr, *conversion.statics);
+  Conversion conversion(prepared, {}, backend, ignored);
+  plan(conversion.program, conversion.layers, conversion.settings, {}, backend, nullptr, *conversion.statics);
   return reportsOf(conversion.layers);
 }
 
@@ -199,9 +203,9 @@ std::vector<std::pair<double, double>> Trial::energies() const {
   return result;
 }
 
-Trial makeTrial(const Module& prepared, const Choices& choices) {
+Trial makeTrial(const Module& prepared, const Choices& choices, const Backend& backend) {
   Warnings ignored;
-  Conversion conversion(prepared, {}, ignored);
+  Conversion conversion(prepared, {}, backend, ignored);
   conversion.decide(choices);
   Trial trial{{}, {}, at::zeros({std::ssize(conversion.layers), kTrialColumns}, at::kDouble)};
   std::unordered_map<Graph*, Value*> tables;

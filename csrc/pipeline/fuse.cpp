@@ -1,13 +1,13 @@
 // fuse_conv_bn_jit. The folded weights stay attributes of their submodule, so that qconfigs still find them.
 #include <jitquant/jitquant.h>
 
-#include "canon/canonicalize.h"
+#include "analysis/state.h"
 #include "ir/assemble.h"
 #include "ir/builder.h"
-#include "ir/flatten.h"
-#include "ir/fold.h"
-#include "ir/state.h"
 #include "ops/table.h"
+#include "transforms/canonical/canonicalize.h"
+#include "transforms/flatten.h"
+#include "transforms/fold.h"
 
 namespace jitquant {
 namespace {

@@ -1,13 +1,14 @@
 // flatten, plan, observe: from a float module to one that gathers statistics.
-#include <jitquant/jitquant.h>
-
+#include "backend/torch/torch_backend.h"
 #include "ir/assemble.h"
 #include "ir/execution.h"
-#include "ir/fold.h"
 #include "ops/table.h"
-#include "pipeline/holder.h"
-#include "pipeline/intake.h"
-#include "plan/plan.h"
+#include "pipeline/pipeline.h"
+#include "pipeline/prepared_format.h"
+#include "pipeline/stages.h"
+#include "quant/plan.h"
+#include "transforms/fold.h"
+#include "transforms/writes.h"
 
 namespace jitquant {
 namespace {
@@ -42,23 +43,33 @@ void requireLayersNamed(const Choices& choices, const Layers& layers) {
   }
 }
 
-Module prepareWith(const Module& module, const Settings& settings, const Choices& choices, bool shareWeights,
-                   Warnings& warnings) {
+void adaptShapes(Program& program, const Backend& backend) {
+  StaticValues statics(program);
+  for (Method& method : program.methods) {
+    backend.adaptShapes(*method.graph, statics);
+    removeDeadCode(*method.graph);
+    privatizeWrites(*method.graph);
+  }
+}
+
+Module prepareWith(const Module& module, const Settings& settings, const Choices& choices,
+                   const Backend& backend, bool shareWeights, Warnings& warnings) {
   Program program(module);
   if (!shareWeights) program.late = rootSettings(module);
-  takeIn(program, settings.isTuned() && settings.mode != Mode::Dynamic, warnings);
+  takeIn(program, warnings);
+  if (settings.isTuned() && settings.mode != Mode::Dynamic) adaptShapes(program, backend);
   StaticValues statics(program);
   Layers layers = findLayers(program, statics);
   requireLayersNamed(choices, layers);
   assignSchemes(layers, settings);
   if (settings.mode != Mode::Dynamic) foldComputedWeights(program, layers, statics);
-  plan(program, layers, settings, choices, nullptr, statics);
-  warnOfSaturation(layers, settings, warnings);
+  plan(program, layers, settings, choices, backend, nullptr, statics);
+  warnOfSaturation(layers, settings, backend, warnings);
 
   Module prepared = assemble(program, {.keepTree = true, .shareTensors = shareWeights});
-  Module holder = attachHolder(prepared, program, settings);
-  insertProbes(program, layers, settings, statics, holder, kHolder);
-  markLayers(holder, layers);
+  Module bookkeeping = attachBookkeeping(prepared, program, settings);
+  insertProbes(program, layers, settings, statics, bookkeeping, kBookkeeping);
+  markLayers(bookkeeping, layers);
   if (shareWeights && (settings.isTuned() || settings.mode == Mode::Static)) runPlainly(prepared);
   return prepared;
 }
@@ -67,11 +78,17 @@ Module prepareWith(const Module& module, const Settings& settings, const Choices
 
 Module prepare(const Module& module, const QConfigs& qconfigs, QuantType type, Warnings& warnings,
                bool shareWeights) {
-  return prepareWith(module, settingsFor(module, qconfigs, type), {}, shareWeights, warnings);
+  return prepareWith(module, settingsFor(module, qconfigs, type), {}, TorchBackend::current(), shareWeights,
+                     warnings);
 }
 
 Module prepareTuned(const Module& module, Mode mode, const Choices& choices, Warnings& warnings) {
-  return prepareWith(module, tunedSettings(mode), choices, true, warnings);
+  return prepareTuned(module, mode, choices, TorchBackend::current(), warnings);
+}
+
+Module prepareTuned(const Module& module, Mode mode, const Choices& choices, const Backend& backend,
+                    Warnings& warnings) {
+  return prepareWith(module, tunedSettings(mode), choices, backend, true, warnings);
 }
 
 }  // namespace jitquant

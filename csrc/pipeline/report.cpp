@@ -5,32 +5,21 @@
 namespace jitquant {
 namespace {
 
-constexpr int64_t kFormatVersion = 1;
-constexpr std::array<std::string_view, 6> kNames{"float", "static", "dynamic", "float16", "table8", "table4"};
+constexpr int64_t kReportVersion = 1;
 
 using Row = std::vector<std::string>;
 using Stored = std::tuple<int64_t, std::vector<Row>>;
 
 std::vector<Row> storedRows(const Module& module) {
   const auto parts = module.attr(kReport).toTuple();
-  if (const int64_t version = parts->elements()[0].toInt(); version > kFormatVersion) {
+  if (const int64_t version = parts->elements()[0].toInt(); version > kReportVersion) {
     fail("the module's report has format version ", version,
-         " from a newer jitquant; this one reads up to version ", kFormatVersion);
+         " from a newer jitquant; this one reads up to version ", kReportVersion);
   }
   return parts->elements()[1].to<std::vector<Row>>();
 }
 
 }  // namespace
-
-std::string_view nameOf(Precision precision) {
-  return kNames[static_cast<size_t>(precision)];
-}
-
-Precision precisionNamed(std::string_view name) {
-  const auto* found = std::ranges::find(kNames, name);
-  if (found == kNames.end()) fail("'", name, "' is not a precision");
-  return static_cast<Precision>(found - kNames.begin());
-}
 
 std::vector<LayerReport> reportsOf(const Layers& layers) {
   const auto reports = layers | std::views::transform(&Layer::report);
@@ -43,7 +32,7 @@ void storeReport(Module& module, const Layers& layers) {
     rows.push_back({layer.name, layer.path, layer.method, layer.op, std::string(nameOf(layer.precision)),
                     layer.kernel, layer.reason, std::to_string(layer.weightBytes)});
   }
-  module.register_attribute(kReport, c10::getTypePtr<Stored>(), Stored(kFormatVersion, rows));
+  module.register_attribute(kReport, c10::getTypePtr<Stored>(), Stored(kReportVersion, rows));
 }
 
 std::vector<LayerReport> explain(const Module& module) {

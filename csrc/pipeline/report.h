@@ -1,7 +1,7 @@
 // The decisions, stored in the result so that they travel with its file.
 #pragma once
 
-#include "plan/layers.h"
+#include "layers/layer.h"
 
 namespace jitquant {
 
@@ -13,8 +13,5 @@ std::vector<LayerReport> reportsOf(const Layers& layers);
 void storeReport(Module& module, const Layers& layers);
 
 void warnIfNothingQuantized(const Layers& layers, Warnings& warnings);
-
-std::string_view nameOf(Precision precision);
-Precision precisionNamed(std::string_view name);
 
 }  // namespace jitquant

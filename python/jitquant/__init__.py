@@ -1,7 +1,9 @@
 """int8 quantization for TorchScript models."""
 
 from jitquant import ondevice, passes
-from jitquant._dropin import (
+from jitquant._base.errors import QuantizationError
+from jitquant._export.onnx import export_onnx
+from jitquant._quantizing.dropin import (
     convert_dynamic_jit,
     convert_jit,
     explain,
@@ -11,11 +13,9 @@ from jitquant._dropin import (
     quantize_dynamic_jit,
     quantize_jit,
 )
-from jitquant._errors import QuantizationError
-from jitquant._onnx import export_onnx
-from jitquant._qconfig import script_qconfig, script_qconfig_dict
-from jitquant._report import Layer, Report
-from jitquant._tuned import Result, quantize
+from jitquant._quantizing.qconfig import script_qconfig, script_qconfig_dict
+from jitquant._quantizing.quantize import Result, quantize
+from jitquant._reports.report import Layer, Report
 
 __all__ = [
     "Layer",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
@@ -9,12 +10,12 @@ import torch
 from torch.ao.quantization import observer, qconfig
 from torch.jit import ScriptModule
 
-from jitquant._errors import QuantizationError
-from jitquant._extension import core
-from jitquant._modules import MODES, unwrap, wrap
-from jitquant._qconfig import QConfigDict, observer_pairs
-from jitquant._samples import Signature
-from jitquant._state import map_tensors
+from jitquant._base.errors import QuantizationError
+from jitquant._base.extension import core
+from jitquant._base.modules import MODES, unwrap, wrap
+from jitquant._base.trees import copied
+from jitquant._quantizing.qconfig import QConfigDict, observer_pairs
+from jitquant._quantizing.samples import Signature
 
 __all__ = ["prepare"]
 
@@ -64,10 +65,8 @@ def _default_qconfigs(model: ScriptModule) -> QConfigDict:
 def _bundle(prepared: Any, method: str, examples: Iterable[Any]) -> None:
     if prepared._has_method("get_all_bundled_inputs"):
         raise QuantizationError("the module has bundled inputs already: leave out example_inputs")
-    signature = Signature(prepared, method)
-    calls = [
-        map_tensors(lambda tensor: tensor.detach().clone(), signature.positional(item)) for item in examples
-    ]
+    signature = Signature(prepared, method, warnings.warn)
+    calls = [copied(signature.positional(item)) for item in examples]
     if not calls:
         raise QuantizationError("example_inputs is empty")
     kind = torch._C.ListType(torch._C.TupleType([argument.type for argument in signature.arguments]))

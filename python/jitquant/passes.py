@@ -6,9 +6,9 @@ from typing import SupportsInt
 
 from torch._C import Graph, ScriptModule
 
-from jitquant._errors import QuantizationError
-from jitquant._extension import core
-from jitquant._modules import MODES, unwrap
+from jitquant._base.errors import QuantizationError
+from jitquant._base.extension import core
+from jitquant._base.modules import MODES, unwrap
 
 __all__ = [
     "insert_quant_dequant",

@@ -6,5 +6,5 @@ target_link_libraries(jitquant_tests PRIVATE jitquant::core GTest::gtest_main)
 target_precompile_headers(jitquant_tests REUSE_FROM jitquant_core)
 jitquant_compile_options(jitquant_tests)
 # The precompiled header was made with -fPIC, and does not load under -fPIE.
-set_target_properties(jitquant_tests PROPERTIES POSITION_INDEPENDENT_CODE OFF)
+set_target_properties(jitquant_tests PROPERTIES POSITION_INDEPENDENT_CODE OFF UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_compile_options(jitquant_tests PRIVATE -fPIC)

@@ -2,7 +2,7 @@
 #include <torch/csrc/jit/serialization/import.h>
 
 #include "observe/histogram.h"
-#include "qdq/rounding.h"
+#include "quant/rounding.h"
 #include "support.h"
 
 namespace jitquant::testing {

@@ -1,14 +1,16 @@
-#include "qdq/propagate.h"
+#include "quant/propagate.h"
 
+#include "backend/torch/torch_backend.h"
+#include "compat/propagate.h"
 #include "support.h"
 
 namespace jitquant::testing {
 namespace {
 
-void checkPropagation(const std::string& body, Target target = Target::TorchFinalize) {
+void checkPropagation(const std::string& body) {
   Parsed ir("\n  %d : Tensor = aten::dequantize(%q)" + body);
   const Aliasing aliasing(ir.graph());
-  Propagator(target, ir.statics(), aliasing).propagateAll(ir.graph().block());
+  propagateForFinalize(ir.graph(), {}, at::QEngine::X86, ir.statics(), aliasing);
   dropNeedlessDequantize(ir.graph(), aliasing);
   ir.check();
 }
@@ -81,13 +83,17 @@ TEST(Propagate, FixedRangeOpsHaveTheirOwnGrid) {
 }
 
 TEST(Propagate, AScalarSumGetsTheGridThatItsKernelDerives) {
-  checkPropagation(R"(
+  Parsed ir(R"(
+  %d : Tensor = aten::dequantize(%q)
   # CHECK: aten::add
   # CHECK-NEXT: value=0.10392
   # CHECK-NEXT: value=0]
   %a : Tensor = aten::add(%d, %one, %one)
-  return (%a))",
-                   Target::OwnLowering);
+  return (%a))");
+  const Aliasing aliasing(ir.graph());
+  const TorchBackend backend(at::QEngine::X86);
+  EXPECT_TRUE(Propagator(backend, ir.statics(), aliasing).throughOp(nodesOfKind(ir.graph(), "aten::add")[0]));
+  ir.check();
 }
 
 TEST(Propagate, AnOutputThatCanLeaveTheRangeStaysInFloat) {

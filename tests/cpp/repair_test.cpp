@@ -1,8 +1,8 @@
-#include "qdq/repair.h"
+#include "compat/repair.h"
 
-#include "canon/canonicalize.h"
-#include "qdq/layout.h"
+#include "backend/torch/layout.h"
 #include "support.h"
+#include "transforms/canonical/canonicalize.h"
 
 namespace jitquant::testing {
 namespace {
@@ -46,7 +46,7 @@ TEST(DropUnusableWeightPairs, ADynamicWeightFromTheInputsStaysInFloat) {
   %d : Tensor = aten::dequantize(%q)
   %a : Tensor = aten::linear(%y, %d, %none)
   return (%a))");
-  dropUnusableWeightPairs(ir.graph(), ir.statics(), QuantType::Dynamic, Target::TorchFinalize);
+  dropUnusableWeightPairs(ir.graph(), ir.statics(), QuantType::Dynamic, {at::QEngine::X86, true});
   ir.check();
 }
 
@@ -73,18 +73,6 @@ TEST(KeepViewsWorking, AViewAfterAConvolutionReadsContiguousMemory) {
   %b : Tensor = aten::view(%a, %ones)
   return (%b))");
   keepViewsWorking(ir.graph(), Aliasing(ir.graph()));
-  ir.check();
-}
-
-TEST(Aliasing, LaterReadersArePointedAtAPrivateWrite) {
-  Parsed ir(R"(
-  # CHECK: aten::cos(%changed)
-  %a : Tensor = aten::sin(%y)
-  %changed : Tensor = aten::neg_(%a)
-  %b : Tensor = aten::cos(%a)
-  return (%b))");
-  const Aliasing aliasing(ir.graph());
-  EXPECT_FALSE(aliasing.isPinned(nodesOfKind(ir.graph(), "aten::sin")[0]->output()));
   ir.check();
 }
 

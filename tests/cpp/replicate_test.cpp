@@ -1,6 +1,6 @@
-#include "qdq/replicate.h"
+#include "compat/replicate.h"
 
-#include "qdq/pairs.h"
+#include "quant/pairs.h"
 #include "support.h"
 
 namespace jitquant::testing {

@@ -4,9 +4,11 @@
 #include <torch/csrc/jit/ir/irparser.h>
 #include <torch/csrc/jit/testing/file_check.h>
 
-#include "ir/static_values.h"
+#include "analysis/static_values.h"
 
 namespace jitquant::testing {
+
+inline const bool kVerifiesStages = setenv("JITQUANT_VERIFY", "1", 1) == 0;
 
 // A graph with the arguments below and this body, as the one method of a module without attributes.
 class Parsed {
@@ -32,6 +34,7 @@ graph(%x : Tensor, %y : Tensor, %w : Tensor, %flag : bool):
   }
 
   Graph& graph() { return *program_.methods[0].graph; }
+  Program& program() { return program_; }
   StaticValues& statics() { return *statics_; }
 
   // Runs the CHECK lines of the body on what has become of the graph.

@@ -1,5 +1,7 @@
 """Every test starts on one thread, from the same seed, and leaves the quantized engine as it found it."""
 
+import os
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ pytest.register_assert_rewrite("support", "conformance.check", "passes.harness")
 
 
 def pytest_configure():
+    os.environ["JITQUANT_VERIFY"] = "1"  # the core checks what each of its stages promises
     torch.set_num_threads(1)
 
 

@@ -10,11 +10,11 @@ import pytest
 import torch
 from torch import Tensor, nn
 
-from jitquant._errors import QuantizationError
-from jitquant._files import load_model, save_model
-from jitquant._measure import Sample, latencies, outputs, saved_size, sqnr
-from jitquant._recipe import read_recipe
-from jitquant._report import Layer, Report
+from jitquant._base.errors import QuantizationError
+from jitquant._files.models import load_model, save_model
+from jitquant._judging.measure import Sample, latencies, outputs, saved_size, sqnr
+from jitquant._reports.recipe import read_recipe
+from jitquant._reports.report import Layer, Report
 
 CONV = Layer("tête", "tête", "forward", "aten::conv2d", "static", "quantized::conv2d", "", 4000, 31.25)
 HEAD = Layer("head", "head", "forward", "aten::linear", "float", "", "it was skipped", 2000)

@@ -14,8 +14,8 @@ import numpy as np
 import safetensors
 import torch
 
-from jitquant._archive import open_archive, records
-from jitquant._errors import QuantizationError, gist
+from jitquant._base.errors import QuantizationError, gist
+from jitquant._files.archive import open_archive, records
 
 _FORMS = ".npy, .npz, .safetensors or .pt"
 

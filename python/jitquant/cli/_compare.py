@@ -9,12 +9,13 @@ import torch
 import typer
 from torch.jit import ScriptModule
 
-from jitquant import _text
-from jitquant._errors import QuantizationError, gist
-from jitquant._files import load_model
-from jitquant._measure import Fidelity, Sample, call, latencies
-from jitquant._report import SUMMARY_COLUMNS, Report, finite_db, summary_rows
-from jitquant._state import preserved
+from jitquant._backend.torch import using_engine
+from jitquant._base.errors import QuantizationError, gist
+from jitquant._base.state import preserved
+from jitquant._files.models import load_model
+from jitquant._judging.measure import Fidelity, Sample, call, latencies
+from jitquant._reports import text as _text
+from jitquant._reports.report import SUMMARY_COLUMNS, Report, finite_db, summary_rows
 from jitquant.cli import _options
 from jitquant.cli._inputs import Inputs
 from jitquant.cli._layout import Layout
@@ -43,9 +44,7 @@ def compare(
     Use inputs that calibration did not see.
     """
     floor = _options.threshold(min_sqnr)
-    with terminal(as_json) as term:
-        if engine:
-            _select_engine(engine.value)
+    with terminal(as_json) as term, using_engine(engine.value if engine else None) as engine_name:
         paths = reference, candidate
         log.info("Loading the models")
         modules = [load_model(path)[0].eval() for path in paths]
@@ -70,7 +69,7 @@ def compare(
         log.info("Timing")
         before, after = latencies(modules, timed)
         sizes = reference.stat().st_size, candidate.stat().st_size
-        report = Report([], str(torch.backends.quantized.engine), *sizes, before, after, sqnr)
+        report = Report([], engine_name, *sizes, before, after, sqnr)
         passed = floor is None or (sqnr is not None and sqnr >= floor)
         threads = torch.get_num_threads()
 
@@ -95,14 +94,6 @@ def compare(
         if not passed:
             term.error(f"the SQNR ({_text.decibels(sqnr)}) is below --min-sqnr {floor:g}")
             raise typer.Exit(ExitCode.BELOW_THRESHOLD)
-
-
-def _select_engine(name: str) -> None:
-    """Must precede loading, which packs the weights for the current engine."""
-    supported = torch.backends.quantized.supported_engines
-    if name not in supported:
-        raise QuantizationError(f"this torch has no {name} engine: it has {', '.join(supported)}")
-    torch.backends.quantized.engine = name
 
 
 def _run(module: ScriptModule, path: Path, sample: Sample, origin: str) -> Any:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import jitquant
-from jitquant._files import load_model, save_model
+from jitquant._files.models import load_model, save_model
 from jitquant.cli import _options
 from jitquant.cli._tables import show_report
 from jitquant.cli._terminal import log, terminal

@@ -14,8 +14,8 @@ from torch.jit import ScriptModule
 from torch.jit.mobile import _load_for_lite_interpreter
 
 import jitquant
-from jitquant._errors import QuantizationError, gist
-from jitquant._files import write_model
+from jitquant._base.errors import QuantizationError, gist
+from jitquant._files.models import write_model
 from jitquant.cli._signature import Arguments
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import jinja2
 
-from jitquant import _text
-from jitquant._report import LAYER_COLUMNS, Layer, Report, headline, layer_row, summary_rows
+from jitquant._reports import text as _text
+from jitquant._reports.report import LAYER_COLUMNS, Layer, Report, headline, layer_row, summary_rows
 
 _WORST_SHOWN = 5
 

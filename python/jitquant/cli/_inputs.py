@@ -9,9 +9,9 @@ from pathlib import Path
 
 from torch.jit import ScriptModule
 
-from jitquant._archive import traced_inputs
-from jitquant._errors import QuantizationError
-from jitquant._measure import Sample
+from jitquant._base.errors import QuantizationError
+from jitquant._files.archive import traced_inputs
+from jitquant._judging.measure import Sample
 from jitquant.cli._arrays import find_files, read_file
 from jitquant.cli._layout import Detector, Layout, calls, rows
 from jitquant.cli._signature import Arguments, Signature, describe

@@ -10,13 +10,14 @@ import torch
 from torch.jit import ScriptModule
 
 import jitquant
-from jitquant import _text
-from jitquant._archive import open_archive, records, traced_inputs
-from jitquant._errors import QuantizationError
-from jitquant._files import load_model
-from jitquant._report import LAYER_COLUMNS, Layer, layer_row
-from jitquant._state import attributes, leaves
-from jitquant._tuned import preview
+from jitquant._base.errors import QuantizationError
+from jitquant._base.state import attributes
+from jitquant._base.trees import tensors_in
+from jitquant._files.archive import open_archive, records, traced_inputs
+from jitquant._files.models import load_model
+from jitquant._quantizing.quantize import preview
+from jitquant._reports import text as _text
+from jitquant._reports.report import LAYER_COLUMNS, Layer, layer_row
 from jitquant.cli import _options
 from jitquant.cli._signature import describe, method_signature
 from jitquant.cli._tables import count_precisions
@@ -113,8 +114,8 @@ def _bytes_by_module(module: ScriptModule) -> dict[str, int]:
             value = slot.owner.getattr(slot.name)
         except RuntimeError:
             continue  # an object of a script class
-        for _, leaf in leaves(value):
-            if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:
+        for leaf in tensors_in(value):
+            if leaf.layout == torch.strided:
                 storage = leaf.untyped_storage()
                 if storage.data_ptr() not in seen:
                     seen.add(storage.data_ptr())

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.jit import ScriptModule
+from torch.utils._pytree import tree_leaves, tree_leaves_with_path
 
-from jitquant._errors import QuantizationError, gist
-from jitquant._measure import Sample, outputs
-from jitquant._state import leaves
+from jitquant._base.errors import QuantizationError, gist
+from jitquant._judging.measure import Sample, outputs
 from jitquant.cli._signature import Arguments, Signature, describe, is_array, map_arrays
 
 _LARGEST_TRIAL = 2**24  # elements; trying more than this in one call could exhaust memory
@@ -102,7 +102,7 @@ class Detector:
         apart = self._run(Layout.batch, count=2)
         if together is None or apart is None:
             return True
-        results = (dict(leaves(result)) for result in (*together, *apart))
+        results = (dict(tree_leaves_with_path(result)) for result in (*together, *apart))
         both, first, second = results
         return all(
             _is_concatenation(value, first.get(position), second.get(position))
@@ -131,7 +131,7 @@ def _is_concatenation(both: Tensor, first: Any, second: Any) -> bool:
 
 def _arrays(signature: Signature, record: Arguments) -> list[Any]:
     tensors = [value for position, value in enumerate(record) if not signature.is_scalar(position)]
-    return [leaf for _, leaf in leaves(tensors) if is_array(leaf)]
+    return [leaf for leaf in tree_leaves(tensors) if is_array(leaf)]
 
 
 def _index(signature: Signature, record: Arguments, index: Any) -> Arguments:

@@ -3,20 +3,13 @@
 from __future__ import annotations
 
 import math
-from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from jitquant._backend.torch import ENGINE_HELP, Engine
 from jitquant.cli._layout import Layout
-
-
-class Engine(str, Enum):
-    x86 = "x86"
-    fbgemm = "fbgemm"
-    onednn = "onednn"
-    qnnpack = "qnnpack"
 
 
 def threshold(text: str) -> float | None:
@@ -71,7 +64,7 @@ EngineOption = Annotated[
     typer.Option(
         "--engine",
         metavar="ENGINE",
-        help="x86, fbgemm, onednn or qnnpack (Arm). By default, torch's choice for this machine.",
+        help=ENGINE_HELP,
     ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")]

@@ -14,12 +14,14 @@ import typer
 from torch.jit import ScriptModule
 
 import jitquant
-from jitquant import _text, ondevice
-from jitquant._errors import QuantizationError
-from jitquant._files import check_destination, load_model, staged
-from jitquant._recipe import make_recipe, read_recipe
-from jitquant._report import Report
-from jitquant._state import attributes
+from jitquant import ondevice
+from jitquant._base.errors import QuantizationError
+from jitquant._base.state import attributes
+from jitquant._files.models import load_model
+from jitquant._files.writing import check_destination, staged
+from jitquant._reports import text as _text
+from jitquant._reports.recipe import make_recipe, read_recipe
+from jitquant._reports.report import Report
 from jitquant.cli import _options
 from jitquant.cli._formats import Format, choose_format, write, write_mobile
 from jitquant.cli._html import render

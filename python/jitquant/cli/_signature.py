@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.jit import ScriptModule
+from torch.utils._pytree import tree_map_only
 
-from jitquant._archive import TensorSpec
-from jitquant._errors import QuantizationError
-from jitquant._state import attributes
+from jitquant._base.errors import QuantizationError
+from jitquant._base.state import attributes
+from jitquant._files.archive import TensorSpec
 from jitquant.cli._arrays import natural_order
 
 Arguments = tuple[Any, ...]
@@ -25,12 +26,7 @@ def is_array(value: object) -> bool:
 
 
 def map_arrays(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: map_arrays(function, item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [map_arrays(function, item) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    return function(value) if is_array(value) else value
+    return tree_map_only((Tensor, np.ndarray), function, value)
 
 
 def describe(arguments: Sequence[Any]) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from jitquant._report import SUMMARY_COLUMNS, Layer, Report, headline, summary_rows
+from jitquant._reports.report import SUMMARY_COLUMNS, Layer, Report, headline, summary_rows
 from jitquant.cli._terminal import Terminal
 
 _NAMES_SHOWN = 2

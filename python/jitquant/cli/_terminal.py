@@ -22,9 +22,9 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
-from jitquant._errors import QuantizationError
-from jitquant._files import no_deprecation_warnings
-from jitquant._text import printable
+from jitquant._base.errors import QuantizationError
+from jitquant._base.notes import no_deprecation_warnings
+from jitquant._reports.text import printable
 
 log = logging.getLogger("jitquant")
 _PIPE_WIDTH = 1000  # so that each row stays on one line for grep

@@ -7,10 +7,10 @@ except ModuleNotFoundError as error:
         raise
     raise ImportError("jitquant.fx needs torchao 0.18: install jitquant[fx]") from error
 
-from ._check import check
-from ._from_script import to_exported_program
-from ._lower import lower_like_ops
-from ._prepare import prepare
-from ._quantizer import Quantizer
+from jitquant.fx._pt2e.check import check
+from jitquant.fx._pt2e.lower import lower_like_ops
+from jitquant.fx._pt2e.prepare import prepare
+from jitquant.fx._pt2e.quantizer import Quantizer
+from jitquant.fx._script.to_exported import to_exported_program
 
 __all__ = ["Quantizer", "check", "lower_like_ops", "prepare", "to_exported_program"]

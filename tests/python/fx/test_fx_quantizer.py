@@ -31,7 +31,7 @@ from torchao.quantization.pt2e import quantizer as pt2e
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from jitquant import fx
-from jitquant.fx._table import RULES
+from jitquant.fx._pt2e.table import RULES
 
 X, Y = randn(2, 4, 8, 8), randn(2, 4, 8, 8, seed=1)
 INDEX = torch.tensor([1, 0])

@@ -20,6 +20,11 @@ Q, Q_CHANNEL, DQ = "aten::quantize_per_tensor", "aten::quantize_per_channel", "a
 CHOOSE, FP16 = "aten::_choose_qparams_per_tensor", "aten::_saturate_weight_to_fp16"
 QDQ = (Q, Q_CHANNEL, DQ, CHOOSE, FP16)
 
+# Sums of these cannot saturate on any CPU, even after an op that fills all 8 bits.
+SEVEN_BIT_WEIGHTS = aq.default_qconfig._replace(
+    weight=aq.default_weight_observer.with_args(quant_min=-64, quant_max=63)
+)
+
 # Scripting an observer takes longer than all the rest of a test. torch copies them when it inserts them.
 _scripted = functools.cache(aq.script_qconfig)
 

@@ -5,7 +5,7 @@ import torch
 from support import conv, fc, images, kinds, module, rows, with_each
 from torch import nn
 
-from passes.harness import DQ, Q, assert_like_torch, net
+from passes.harness import DQ, SEVEN_BIT_WEIGHTS, Q, assert_like_torch, net
 
 BODIES = {
     "layer_in_each_arm": ("return self.a(x) if flag else self.b(x)", {"linear": 2}),
@@ -84,7 +84,7 @@ def test_branch(name):
         inputs.append((torch.randn(8, 8), True))
     layers = {"c": fc()} if "self.c" in body else {}
     model = torch.jit.script(net(body, "x, flag: bool", **layers))
-    assert_like_torch(model, inputs, expected, min_sqnr=15)
+    assert_like_torch(model, inputs, expected, SEVEN_BIT_WEIGHTS if "tanh" in body else None, min_sqnr=15)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")  # each instance has an arm that never runs

@@ -2,13 +2,15 @@
 
 import pytest
 import torch
-from support import batches, kinds
+from support import assert_close, assert_identical, batches, kinds, run
 from torch import nn
 
 from passes.harness import (
     CAPTURES,
     DQ,
     OURS,
+    SEVEN_BIT_WEIGHTS,
+    TORCHS,
     Q,
     assert_like_torch,
     assert_right,
@@ -122,6 +124,10 @@ TORCH_FAILS |= {
 TORCH_FAILS |= {(name, "scripted") for name in ("relu_statement", "unsqueeze_statement")}
 
 
+# With 8-bit weights, the sums of the layer after these saturate on a CPU without VNNI.
+FILL_ALL_BITS = {*FIXED_RANGE_OPS, "sigmoid_statement", "tanh_statement"}
+
+
 def build(name, tail):
     rank, code = OPS[name].split(" ", 1)
     inputs = batches(*[4] * (int(rank) - 1), 8)
@@ -142,10 +148,36 @@ def build(name, tail):
 def test_op(name, how, tail):
     model, inputs = build(name, tail)
     model = capture(model, how, inputs)
+    qconfig = SEVEN_BIT_WEIGHTS if name in FILL_ALL_BITS else None
     if name in TORCH_FAILS or (name, how) in TORCH_FAILS:
-        assert_right(model, inputs, {"linear": 1}, min_sqnr=15)
+        assert_right(model, inputs, {"linear": 1}, qconfig, min_sqnr=15)
     else:
-        assert_like_torch(model, inputs, {}, min_sqnr=15)
+        assert_like_torch(model, inputs, {}, qconfig, min_sqnr=15)
+
+
+@pytest.mark.parametrize("how", CAPTURES)
+@pytest.mark.parametrize("name", ["tanh", "sigmoid", "hardsigmoid"])
+def test_a_full_grid_before_8_bit_weights_matches_torch_and_is_warned_of(name, how):
+    model, inputs = build(name, tail=True)
+    prepared = prepare(capture(model, how, inputs), inputs)
+    with pytest.warns(UserWarning, match=f"aten::{name} fills all 8 bits.*without VNNI"):
+        ours, debug = convert(OURS, prepared), convert(OURS, prepared, debug=True)
+    assert_identical(run(convert(TORCHS, prepared), inputs), run(ours, inputs))
+    assert_close(run(model, inputs), run(debug, inputs), 20)  # its float sums cannot saturate
+
+
+@pytest.mark.parametrize("name", ["tanh_statement", "sigmoid_"])
+def test_the_warning_follows_an_op_in_place(name):
+    model, inputs = build(name, tail=True)
+    with pytest.warns(UserWarning, match="fills all 8 bits"):
+        convert(OURS, prepare(torch.jit.script(model), inputs))
+
+
+@pytest.mark.filterwarnings("error:.*fills all 8 bits")
+@pytest.mark.parametrize(("name", "qconfig"), [("tanh", SEVEN_BIT_WEIGHTS), ("hardtanh", None)])
+def test_sums_that_cannot_saturate_are_not_warned_of(name, qconfig):
+    model, inputs = build(name, tail=True)
+    assert_like_torch(torch.jit.script(model), inputs, {"linear": 2}, qconfig)
 
 
 @pytest.mark.parametrize("how", CAPTURES)

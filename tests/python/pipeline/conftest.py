@@ -1,11 +1,11 @@
 import pytest
 
-from jitquant import _measure
+from jitquant._judging import measure
 
 
 @pytest.fixture
 def untimed(monkeypatch):
     """Fixed latencies, of float and then of the result: timing is slow, and its warning comes and goes."""
     latencies = [2.0, 1.0]
-    monkeypatch.setattr(_measure, "latencies", lambda *_: latencies)
+    monkeypatch.setattr(measure, "latencies", lambda *_: latencies)
     return latencies

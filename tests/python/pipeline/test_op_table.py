@@ -11,7 +11,7 @@ from torch import nn
 import jitquant
 from pipeline.tools import assert_accounted_for, qconfig, static, tracks
 
-ROWS = {schema: (rule, kernel, relu) for schema, rule, kernel, relu in jitquant._C.op_table()}
+ROWS = {schema: (rule, kernel, relu) for schema, rule, kernel, relu, _ in jitquant._C.op_table()}
 
 
 @dataclass

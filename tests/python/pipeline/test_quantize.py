@@ -2,6 +2,7 @@
 
 import copy
 import json
+import warnings
 
 import pytest
 import torch
@@ -294,3 +295,18 @@ def test_input_that_is_not_finite(value, kind):
 def test_inputs_of_extreme_size(gain):
     model, inputs = chain(conv(bias=False), nn.ReLU(), conv(bias=False)), [(x * gain,) for (x,) in images()]
     tracks(model, quantize(model, inputs).module, inputs, 12)
+
+
+def test_warnings_of_the_users_own_code_get_through():
+    def inputs():
+        warnings.warn("from the loader", stacklevel=2)
+        yield from rows()
+
+    def metric(_):
+        warnings.warn("from the metric", DeprecationWarning, stacklevel=1)
+        return 1.0
+
+    with pytest.warns(Warning) as caught:
+        report = jitquant.quantize(chain(fc()), inputs(), metric=metric, max_drop=0.1).report
+    assert {"from the loader", "from the metric"} <= {str(warning.message) for warning in caught}
+    assert not [text for text in report.warnings if "from the" in text]

@@ -3,7 +3,6 @@
 import pytest
 import torch
 from support import (
-    assert_close,
     batches,
     chain,
     engine,
@@ -11,8 +10,6 @@ from support import (
     kernels,
     kinds,
     rows,
-    run,
-    saved,
 )
 from torch import nn
 
@@ -205,45 +202,14 @@ def test_a_large_image_is_interleaved_by_a_shuffle(channels, name):
 # Residuals
 
 
-def residual(code, **options):
-    parts = {"a": nn.Conv2d(16, 16, 1), "b": nn.Conv2d(16, 16, 3, **options), "c": nn.Conv2d(16, 4, 1)}
-    return compiled(f"y = self.a(x); return {code}", **parts)
-
-
-LARGE = (4, 16, 255, 256)
-
-
-@pytest.mark.parametrize(
-    ("code", "options", "kernel"),
-    [
-        ("self.c((self.b(y) + y).relu()), y", {"padding": 1}, "quantized::conv2d_add_relu"),
-        ("self.c(y + self.b(y.relu()))", {"padding": 2, "dilation": 2}, "quantized::conv2d_add"),
-        ("self.c(self.b(y) + y[:, :, 1:-1, 1:-1])", {"bias": False}, "quantized::conv2d_add"),
-        (
-            "self.c(self.b(F.max_pool2d(y, [999, 1], [999, 1], [499, 0])) + y)",
-            {"padding": 1},
-            "quantized::add",
-        ),
-    ],
-)
-def test_onednn_adds_the_residual_inside_the_conv(code, options, kernel):
-    model, inputs = residual(code, **options), [(torch.randn(LARGE),)]
-    with engine("onednn"):
-        quantized = tracks(model, tuned(model, inputs), [*inputs, *batches(1, 16, 9, 9)], 25)
-        assert kernel in ops_run(quantized, *inputs[0])
-
-
-def test_a_file_with_fused_residuals_runs_under_every_engine():
-    model, inputs = residual("self.c((self.b(y) + y).relu())", padding=1), [(torch.randn(LARGE),)]
-    assert "quantized::conv2d_add_relu" not in kinds(tuned(model, inputs, engine="x86"))
-    quantized, want = tuned(model, inputs, engine="onednn"), run(model, inputs)
-    with engine("onednn"):
-        frozen = torch.jit.freeze(quantized)
-    for file in (saved(quantized), saved(frozen)):
-        for loader in ENGINES:
-            with engine(loader):
-                file.seek(0)
-                loaded = torch.jit.load(file)
-            for runner in {loader, "onednn", "x86"} if loader != "qnnpack" else {loader}:
-                with engine(runner):
-                    assert_close(want, run(loaded, inputs), 25)
+def test_a_file_with_residuals_runs_the_same_kernels_under_every_engine():
+    parts = {"a": nn.Conv2d(16, 16, 1), "b": nn.Conv2d(16, 16, 3, padding=1), "c": nn.Conv2d(16, 4, 1)}
+    model, inputs = (
+        compiled("y = self.a(x); return self.c((self.b(y) + y).relu())", **parts),
+        batches(2, 16, 9, 9),
+    )
+    quantized = tuned(model, inputs, engine="onednn")
+    assert kinds(quantized) == kinds(tuned(model, inputs, engine="x86"))
+    for loader in ENGINES:
+        with engine(loader):
+            assert "quantized::add_relu" in ops_run(tracks(model, quantized, inputs, 25), *inputs[0])

@@ -9,11 +9,11 @@ import torch
 from torch import SymBool, SymFloat, SymInt, Tensor
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
-from .._torch_private import rehearsal
-from .python_ops import negation
-from .quantized import Quantized
-from .sizes import Number
-from .values import have_one_structure, items, map_parts, parts, with_parts
+from jitquant.fx._aten.torch_private import rehearsal
+from jitquant.fx._script.python_ops import negation
+from jitquant.fx._script.quantized import Quantized
+from jitquant.fx._script.sizes import Number
+from jitquant.fx._script.values import have_one_structure, items, map_parts, parts, with_parts
 
 # Takes the values from around the `if`, and returns its results.
 Branch = Callable[[Any], Any]

@@ -10,16 +10,14 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from jitquant._errors import QuantizationError
-
-from .._export import export_dynamic
-from .._torch_private import free_sequence_lengths, has_script_hooks
-from .fold import fold
-from .ir import Script, Step, read, walk
-from .module import ScriptRunner
-from .values import items
-
-_KERNELS = ("quantized::", "_quantized::", "onednn::q", "aten::quantized_")
+from jitquant._backend.torch import KERNEL_PREFIXES
+from jitquant._base.errors import QuantizationError
+from jitquant.fx._aten.export import export_dynamic
+from jitquant.fx._aten.torch_private import free_sequence_lengths, has_script_hooks
+from jitquant.fx._script.fold import fold
+from jitquant.fx._script.ir import Script, Step, read, walk
+from jitquant.fx._script.module import ScriptRunner
+from jitquant.fx._script.values import items
 
 
 def read_script(module: torch.jit.ScriptModule) -> Script:
@@ -31,11 +29,11 @@ def read_script(module: torch.jit.ScriptModule) -> Script:
 
 
 def first_kernel(script: Script) -> Step | None:
-    return next((step for step in walk(script.body) if step.kind.startswith(_KERNELS)), None)
+    return next((step for step in walk(script.body) if step.kind.startswith(KERNEL_PREFIXES)), None)
 
 
 def is_quantized(script: Script) -> bool:
-    kinds = (*_KERNELS, "aten::quantize_per_", "aten::dequantize")
+    kinds = (*KERNEL_PREFIXES, "aten::quantize_per_", "aten::dequantize")
     return any(step.kind.startswith(kinds) for step in walk(script.body))
 
 

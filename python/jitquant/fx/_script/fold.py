@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _ops
-from . import steps, tensor_ops
-from .ir import Block, Script, Step, Value, free_values, walk
-from .sizes import Number
-from .values import items, plain
-from .writes import Writes
+from jitquant.fx._aten import ops
+from jitquant.fx._script import steps, tensor_ops
+from jitquant.fx._script.ir import Block, Script, Step, Value, free_values, walk
+from jitquant.fx._script.sizes import Number
+from jitquant.fx._script.values import items, plain
+from jitquant.fx._script.writes import Writes
 
 _QUANTIZE = ("aten::quantize_per_tensor", "aten::quantize_per_channel")
 _NEVER_FOLDED = ("assign", "aten::dequantize", "prim::CreateObject", "prim::RaiseException", "prim::Loop")
@@ -92,7 +92,7 @@ class _Folder:
         is_factory = not self._script.tensors.isdisjoint(step.outputs) and not _memory(args)
         return not (
             step.kind in _NEVER_FOLDED
-            or step.kind.removeprefix("aten::") in _ops.EMPTY
+            or step.kind.removeprefix("aten::") in ops.EMPTY
             or not step.kind.startswith(("aten::", "prim::", "read"))
             or (
                 is_factory

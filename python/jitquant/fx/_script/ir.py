@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch_private import script_attribute, script_object, script_op, script_parameters
-from .sizes import Number
+from jitquant.fx._aten.torch_private import script_attribute, script_object, script_op, script_parameters
+from jitquant.fx._script.sizes import Number
 
 Value = int
 

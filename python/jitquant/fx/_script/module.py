@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.fx import traceback
 
-from .._nodes import unused_name
-from .ir import Script, Value
-from .quantized import Quantized
-from .run import Interpreter
-from .values import have_one_structure, items, map_items, map_parts, parts, plain
-from .writes import Writes
+from jitquant.fx._aten.nodes import unused_name
+from jitquant.fx._script.ir import Script, Value
+from jitquant.fx._script.quantized import Quantized
+from jitquant.fx._script.run import Interpreter
+from jitquant.fx._script.values import have_one_structure, items, map_items, map_parts, parts, plain
+from jitquant.fx._script.writes import Writes
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch_private import decomposed
+from jitquant.fx._aten.torch_private import decomposed
 
 CODES = {torch.quint8: torch.uint8, torch.qint8: torch.int8, torch.qint32: torch.int32}
 # The least scale that ATen's dynamic quantization chooses.

@@ -12,11 +12,11 @@ from torch import SymBool, SymInt
 from torch.fx import traceback
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
-from .._torch_private import require
-from . import branches, steps
-from .ir import Block, Script, Step, Value, free_values
-from .python_ops import negation
-from .writes import Writes
+from jitquant.fx._aten.torch_private import require
+from jitquant.fx._script import branches, steps
+from jitquant.fx._script.ir import Block, Script, Step, Value, free_values
+from jitquant.fx._script.python_ops import negation
+from jitquant.fx._script.writes import Writes
 
 Values = dict[Value, Any]
 

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch_private import schema_of_op
-from . import python_ops, sizes, tensor_ops
-from .ir import Script, Step
-from .quantized import Quantized
-from .sizes import Number
-from .values import items
+from jitquant.fx._aten.torch_private import schema_of_op
+from jitquant.fx._script import python_ops, sizes, tensor_ops
+from jitquant.fx._script.ir import Script, Step
+from jitquant.fx._script.quantized import Quantized
+from jitquant.fx._script.sizes import Number
+from jitquant.fx._script.values import items
 
 # Contexts that change nothing in a graph that is not trained.
 _IDLE_CONTEXTS = ("no_grad", "enable_grad", "record_function")

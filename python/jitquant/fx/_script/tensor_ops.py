@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _ops
-from .._canonical import named_convolution
-from .._ops import names
-from .._torch_private import schema_of_op
-from . import quantized
-from .ir import Step
-from .quantized import Quantized
-from .sizes import Number
-from .values import items, map_items, plain
+from jitquant.fx._aten import ops
+from jitquant.fx._aten.canonical import named_convolution
+from jitquant.fx._aten.ops import names
+from jitquant.fx._aten.torch_private import schema_of_op
+from jitquant.fx._script import quantized
+from jitquant.fx._script.ir import Step
+from jitquant.fx._script.quantized import Quantized
+from jitquant.fx._script.sizes import Number
+from jitquant.fx._script.values import items, map_items, plain
 
 _FP16_MAX = torch.finfo(torch.float16).max
 
@@ -42,8 +42,8 @@ _ENUMS: dict[str, dict[int, Any]] = {
 
 # On a quantized tensor these keep its qparams, and so equal dequantize, the op, quantize.
 _KEEP_QPARAMS = (
-    _ops.RESHAPE
-    | _ops.COPY
+    ops.RESHAPE
+    | ops.COPY
     | names("""
         cat stack repeat repeat_interleave tile flip roll gather index index_select
         dropout feature_dropout pixel_shuffle pixel_unshuffle channel_shuffle

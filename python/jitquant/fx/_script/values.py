@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from .quantized import Quantized
-from .sizes import Number
+from jitquant.fx._script.quantized import Quantized
+from jitquant.fx._script.sizes import Number
 
 
 def map_items(function: Callable[[Any], Any], value: Any) -> Any:

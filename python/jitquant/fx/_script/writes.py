@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
-from .._torch_private import schema_of_op
-from .ir import Block, Script, Step, Value, free_values, walk
+from jitquant.fx._aten.torch_private import schema_of_op
+from jitquant.fx._script.ir import Block, Script, Step, Value, free_values, walk
 
 # These may return their argument, although their schemas do not say so.
 _HIDDEN_ALIASES = ("aten::type_as", "aten::dropout", "aten::feature_dropout", "aten::alpha_dropout")

@@ -1,0 +1,55 @@
+// A backend is a set of kernels. The stages above it ask what it supports and what that costs, and then hand
+// it the placed graphs. They know none of its kernels.
+#pragma once
+
+#include "layers/placement.h"
+
+namespace jitquant {
+
+// What a layer's kernel asks of int8 weights.
+struct WeightLimits {
+  bool sevenBits = false;    // its sums can saturate, and it cannot narrow its activations instead
+  bool oneScale = false;     // not one for each output channel
+  Reason whySymmetric = {};  // if it takes no zero point but 0
+};
+
+// Tuned adds the rewrites that only serve speed.
+enum class Lowering { Plain, Tuned };
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  // Support. The op table's own guards are checked apart from these.
+
+  // Why it has no kernel for this kind of layer in this format.
+  virtual Reason lacksKernel(Node* layer, const Format& format) const = 0;
+  // Why its kernel cannot take the arguments of this op, which may be a layer or not.
+  virtual Reason exceedsLimits(Node* op, const Format& format, StaticValues& statics) const = 0;
+
+  // Cost, from shapes alone.
+
+  // The precision that runs the layer fastest, or why none beats float.
+  virtual Choice fastest(const Layer& layer, StaticValues& statics) const = 0;
+
+  // Number formats.
+
+  virtual WeightLimits weightLimits(Node* layer, StaticValues& statics) const = 0;
+  // Whether products of 8-bit activations and 8-bit weights can saturate on some CPU that runs the file.
+  virtual bool fullRangeSaturates() const = 0;
+
+  // Rewrites.
+
+  // Brings float ops into the shapes that its kernels are fast on. Layers keep their number and order.
+  virtual void adaptShapes(Graph& graph, StaticValues& statics) const = 0;
+  // The tensor that `op` is to read in place of `quantized`: itself, or a copy that lies otherwise in memory.
+  virtual Value* inSafeLayout(Node* op, Value* quantized) const = 0;
+  // After placement: lets float code and callers see memory laid out as the float ops left it.
+  virtual void protectLayout(Graph& graph) const = 0;
+  // Replaces each placed op by a kernel call, and names the kernel in its layer's report. Packing stays in
+  // the graph as a static computation, to be folded or handed to the device.
+  virtual void lower(Program& program, const Placement& placement, Lowering lowering,
+                     StaticValues& statics) const = 0;
+};
+
+}  // namespace jitquant

@@ -1,0 +1,57 @@
+#include "backend/torch/batch.h"
+
+namespace jitquant {
+namespace {
+
+constexpr const char* kAdd = "def f(x: Tensor):\n    return x.unsqueeze(0)";
+// Contiguous, since a channels-last tensor gets a stride that pools misread when its batch comes back.
+constexpr const char* kRemove = "def f(y: Tensor):\n    return y.squeeze(0).contiguous()";
+
+Value* operandOf(Value* checked) {
+  return checked->node()->blocks()[1]->outputs()[0];
+}
+
+}  // namespace
+
+Value* BatchChecks::around(Builder& builder, Value* input, int64_t rank,
+                           const std::function<Value*(Value*)>& kernel) {
+  Value* unbatched = builder.call("aten::lt", {builder.call("aten::dim", {input}, c10::IntType::get()), rank},
+                                  c10::BoolType::get());
+  const auto check = [&](Check::Action action, Value* value) {
+    const char* source = action == Check::Action::Adds ? kAdd : kRemove;
+    Value* result = builder.select(
+        unbatched, [&](Builder& arm) { return arm.script(source, {value}); },
+        [&](Builder&) { return value; });
+    byResult_.emplace(result->unique(), Check{action, rank});
+    return result->setType(c10::TensorType::get());
+  };
+  return check(Check::Action::Removes, kernel(check(Check::Action::Adds, input)));
+}
+
+const BatchChecks::Check* BatchChecks::checkThatMade(const Value* value, Check::Action action) const {
+  const auto found = byResult_.find(value->unique());
+  return found != byResult_.end() && found->second.action == action ? &found->second : nullptr;
+}
+
+Value* BatchChecks::beforeAdding(Value* value) const {
+  return checkThatMade(value, Check::Action::Adds) ? operandOf(value) : value;
+}
+
+Value* BatchChecks::beforeRemoval(Value* value) const {
+  Value* operand = checkThatMade(value, Check::Action::Removes) ? operandOf(value) : nullptr;
+  return operand && operand->uses().size() == 2 ? operand : value;  // one use in each arm
+}
+
+void BatchChecks::dropBetweenKernels(Graph& graph) const {
+  for (Node* node : allNodes(graph)) {
+    const Check* add =
+        node->outputs().size() == 1 ? checkThatMade(node->output(), Check::Action::Adds) : nullptr;
+    Value* removed = add ? operandOf(node->output()) : nullptr;
+    const Check* remove = removed ? checkThatMade(removed, Check::Action::Removes) : nullptr;
+    if (!remove || remove->rank != add->rank) continue;
+    node->output()->replaceAllUsesWith(operandOf(removed));
+    node->input()->replaceAllUsesWith(removed->node()->input());
+  }
+}
+
+}  // namespace jitquant

@@ -1,0 +1,34 @@
+// Float ops take an input without a batch dimension, and the int8 kernels do not.
+#pragma once
+
+#include "ir/builder.h"
+
+namespace jitquant {
+
+// The branches of one graph that add and remove that dimension.
+class BatchChecks {
+ public:
+  // Runs `kernel` on `input`, with a leading dimension added and removed if it has fewer than `rank`.
+  Value* around(Builder& builder, Value* input, int64_t rank, const std::function<Value*(Value*)>& kernel);
+
+  // What went into the check that made `value`; or `value` itself, if no check before a kernel made it.
+  Value* beforeAdding(Value* value) const;
+
+  // The kernel's own result, if `value` is what a check made of it and nothing else reads it.
+  Value* beforeRemoval(Value* value) const;
+
+  // Between two such kernels in a row, the dimension stays.
+  void dropBetweenKernels(Graph& graph) const;
+
+ private:
+  struct Check {
+    enum class Action { Adds, Removes } action;
+    int64_t rank;
+  };
+
+  const Check* checkThatMade(const Value* value, Check::Action action) const;
+
+  std::unordered_map<size_t, Check> byResult_;
+};
+
+}  // namespace jitquant

@@ -1,0 +1,24 @@
+// int8 kernels return channels-last memory, where float ones return contiguous memory.
+#pragma once
+
+#include "analysis/aliasing.h"
+
+namespace jitquant {
+
+// Whether the op's kernel would scramble `quantized` unless it is made contiguous.
+bool misreadsLayout(Node* op, Value* quantized, at::QEngine engine);
+
+// Whether code can tell a view from a copy, or reads strides.
+bool codeSeesLayout(Graph& graph, const Aliasing& aliasing);
+
+//   view(y)      becomes      view(contiguous(y))
+void protectViews(Graph& graph, const Aliasing& aliasing);
+
+// If a kernel changes the layout: protects views, and if code sees it, makes each dequantized tensor
+// contiguous.
+void keepViewsWorking(Graph& graph, const Aliasing& aliasing);
+
+// So that the caller can take views of them too.
+void makeResultsContiguous(Graph& graph);
+
+}  // namespace jitquant

@@ -1,0 +1,27 @@
+#include "backend/torch/speed.h"
+
+namespace jitquant {
+namespace {
+
+bool allEqual(const std::vector<int64_t>& values, int64_t expected) {
+  return std::ranges::all_of(values, [&](int64_t value) { return value == expected; });
+}
+
+}  // namespace
+
+bool hasFastKernel(const Conv& conv) {
+  if (conv.groups == 1 || conv.inputChannels / conv.groups >= 16) return true;
+  const int64_t window = conv.window[0], stride = conv.stride[0];
+  const bool regular = !conv.transposed && conv.dims == 2 && allEqual(conv.window, window) && stride <= 2 &&
+                       allEqual(conv.stride, stride) && allEqual(conv.dilation, 1) &&
+                       allEqual(conv.padding, window / 2);
+  if (conv.isDepthwise()) {
+    return regular && (window == 3 || window == 5 || window == 7) && conv.groups % 8 == 0 &&
+           conv.outputChannels <= 2 * conv.inputChannels;
+  }
+  const auto width = static_cast<uint64_t>(conv.inputChannels / conv.groups);
+  return regular && window == 3 && conv.inputChannels == conv.outputChannels && std::has_single_bit(width) &&
+         conv.inputChannels % 16 == 0;
+}
+
+}  // namespace jitquant

@@ -1,0 +1,14 @@
+// The shapes that FBGEMM's convolutions are fast on, and how to get there.
+#pragma once
+
+#include "ops/conv.h"
+
+namespace jitquant {
+
+// Whether it has a kernel made for this shape. Other grouped shapes run slower than in float.
+bool hasFastKernel(const Conv& conv);
+
+// Zero padding moves into the convolution after it, so far as that gives a faster kernel.
+void absorbPadding(Graph& graph, StaticValues& statics);
+
+}  // namespace jitquant

@@ -1,0 +1,100 @@
+#include "backend/torch/torch_backend.h"
+
+#include "backend/torch/after_kernels.h"
+#include "backend/torch/layout.h"
+#include "backend/torch/limits.h"
+#include "backend/torch/lower.h"
+#include "backend/torch/speed.h"
+#include "transforms/speed/speed.h"
+#include "transforms/writes.h"
+
+namespace jitquant {
+namespace {
+
+// A 1-D convolution's kernel costs more to start than these take as a dynamic matrix product.
+constexpr int64_t kMostDynamicOutputs = 2;
+
+void tuneAroundKernels(Graph& graph, const BatchChecks& checks, StaticValues& statics) {
+  removeIdleOps(graph, statics);
+  privatizeWrites(graph);
+  simplifySharedMasks(graph, statics);
+  fuseAttention(graph, statics, [](const Node* node) { return is(node, "quantized::linear_dynamic"); });
+  poolChannelsLast(graph);
+  activateInPlace(graph, checks);
+  keepChannelsLast(graph, checks, statics);
+  interleaveImages(graph, checks, statics);
+  removeDeadCode(graph);
+}
+
+}  // namespace
+
+Reason TorchBackend::lacksKernel(Node* layer, const Format& format) const {
+  const Op& op = *opOf(layer);
+  if (format.activations == ActivationMode::Static)
+    return op.isRecurrent() ? "a recurrent layer has only a dynamic kernel" : Reason();
+  const bool takesFloat = op.isLookup() || op.isRecurrent() || op.family == Family::Linear;
+  return takesFloat ? Reason() : "it has only a static kernel, which needs calibration";
+}
+
+// A file does not record its engine, so our own lowering avoids a fault of any one of them.
+Reason TorchBackend::exceedsLimits(Node* op, const Format& format, StaticValues& statics) const {
+  if (isOpenClamp(op, statics)) return "the qnnpack engine needs both bounds of a clamp";
+  return exceedsKernelLimits(op, format, engine_, statics);
+}
+
+Choice TorchBackend::fastest(const Layer& layer, StaticValues& statics) const {
+  const Op& op = *opOf(layer.node);
+  if (op.isLookup()) return {Precision::Table8};
+  if (op.rule == Rule::Weighted && op.family != Family::Conv) return {Precision::Dynamic};
+  const auto conv = convOf(layer.node, statics);
+  if (conv && !hasFastKernel(*conv))
+    return {Precision::Float, "the int8 kernel for this grouped shape is slower than float"};
+  const bool isShort = layer.outputLength && *layer.outputLength <= kMostDynamicOutputs;
+  return {isShort ? Precision::Dynamic : Precision::Static};
+}
+
+WeightLimits TorchBackend::weightLimits(Node* layer, StaticValues& statics) const {
+  const auto conv = convOf(layer, statics);
+  return {.sevenBits = hasFamily(layer, Family::Cell),
+          .oneScale = conv && conv->transposed,
+          .whySymmetric =
+              engine_ == at::QEngine::ONEDNN ? "the onednn engine needs symmetric weights" : Reason()};
+}
+
+void TorchBackend::adaptShapes(Graph& graph, StaticValues& statics) const {
+  absorbPadding(graph, statics);
+}
+
+Value* TorchBackend::inSafeLayout(Node* op, Value* quantized) const {
+  const bool misreads =
+      misreadsLayout(op, quantized, at::QEngine::QNNPACK);  // the engine with the most faults
+  return misreads ? Builder::before(op).contiguous(quantized) : quantized;
+}
+
+void TorchBackend::protectLayout(Graph& graph) const {
+  keepViewsWorking(graph, Aliasing(graph));
+  makeResultsContiguous(graph);
+}
+
+void TorchBackend::lower(Program& program, const Placement& placement, Lowering lowering,
+                         StaticValues& statics) const {
+  Packings packings;
+  std::map<Graph*, BatchChecks> checks;
+  for (Method& method : program.methods) {
+    Graph& graph = *method.graph;
+    if (placement.contains(&graph))
+      lowerGraph(graph, placement.at(&graph), {engine_, statics, packings, checks[&graph]});
+    privatizeWrites(graph);
+  }
+  if (lowering != Lowering::Tuned) return;
+  StaticValues lowered(program);
+  for (Method& method : program.methods)
+    tuneAroundKernels(*method.graph, checks[method.graph.get()], lowered);
+}
+
+bool isTorchKernel(const Node* node) {
+  const std::string_view kind = node->kind().toQualString();
+  return kind.starts_with("quantized::") || kind.starts_with("aten::quantized_");
+}
+
+}  // namespace jitquant

@@ -1,0 +1,46 @@
+// Number formats. How a layer stores its weights and how it treats its activations are separate axes, and a
+// precision is a name for one pair of them.
+#pragma once
+
+#include <jitquant/types.h>
+
+namespace jitquant {
+
+// The values that uint8 stands for: scale * (q - zeroPoint).
+struct Grid {
+  static constexpr int kLevels = 255;
+
+  double scale = 1;
+  int64_t zeroPoint = 0;
+};
+
+enum class WeightFormat {
+  Float32,
+  Float16,
+  Int8,    // signed, with a scale for the tensor or for each output channel
+  Table8,  // unsigned, with a scale and an offset for each row
+  Table4,
+};
+
+enum class ActivationMode {
+  Float,
+  Static,   // on a grid from calibration
+  Dynamic,  // on a grid that each call chooses for the whole tensor
+};
+
+struct Format {
+  WeightFormat weights = WeightFormat::Float32;
+  ActivationMode activations = ActivationMode::Float;
+
+  bool isTable() const { return weights == WeightFormat::Table8 || weights == WeightFormat::Table4; }
+  bool operator==(const Format&) const = default;
+};
+
+Format formatOf(Precision precision);
+Precision precisionOf(const Format& format);
+
+// The names are those of recipes and reports.
+std::string_view nameOf(Precision precision);
+Precision precisionNamed(std::string_view name);
+
+}  // namespace jitquant

@@ -1,0 +1,37 @@
+// prepare and convert for any backend, and two ways to ask what convert would give. The public API is
+// these, with the torch backend.
+#pragma once
+
+#include <jitquant/jitquant.h>
+
+#include "backend/backend.h"
+
+namespace jitquant {
+
+Module prepareTuned(const Module& module, Mode mode, const Choices& choices, const Backend& backend,
+                    Warnings& warnings);
+
+// `prepared` is from one of our own prepare functions.
+Module convert(const Module& prepared, const ConvertOptions& options, const Backend& backend,
+               Warnings& warnings);
+
+// The plan for a prepared module, as if calibration had reached every layer.
+std::vector<LayerReport> preview(const Module& prepared, const Backend& backend);
+
+// A module in which each quantized layer has a switch between float and int8, and measures its own error.
+// It runs only in this process.
+struct Trial {
+  // Runs only these layers in int8 from now on, and forgets the errors so far.
+  void select(const std::vector<int64_t>& rows);
+
+  // For each layer, the energy of its float output and that of its error.
+  std::vector<std::pair<double, double>> energies() const;
+
+  Module module;
+  std::vector<std::string> layers;
+  at::Tensor table;  // a row for each layer; see kTrialColumns
+};
+
+Trial makeTrial(const Module& prepared, const Choices& choices, const Backend& backend);
+
+}  // namespace jitquant

@@ -1,0 +1,163 @@
+#include "pipeline/prepared_format.h"
+
+#include "ir/assemble.h"
+#include "ir/builder.h"
+#include "ir/copy.h"
+#include "ops/table.h"
+#include "transforms/flatten.h"
+
+namespace jitquant {
+namespace {
+
+constexpr int64_t kPreparedVersion = 1;
+
+template <typename T>
+void store(Module& bookkeeping, const std::string& name, T value) {
+  bookkeeping.register_attribute(name, c10::getTypePtr<T>(), std::move(value));
+}
+
+template <typename T>
+T load(const Module& bookkeeping, const std::string& name) {
+  return bookkeeping.attr(name).to<T>();
+}
+
+using Strings = std::vector<std::string>;
+using Ints = std::vector<int64_t>;
+
+void storeState(Module& bookkeeping, const Program& program) {
+  Strings paths;
+  ValueCopier copier;
+  forEachSlot(program.source,
+              [&](const std::string& path, const Module& owner, const Slot& slot, const IValue& value) {
+                if (!program.state.contains(slot) || value.isModule()) return;
+                bookkeeping.register_attribute(c10::str("state_", paths.size()),
+                                               owner.type()->getAttribute(slot.second), copier.copy(value));
+                paths.push_back(path);
+              });
+  store(bookkeeping, "state_paths", paths);
+}
+
+bool isInBookkeeping(Value* value) {
+  Node* node = value->node();
+  return node->kind() == prim::GetAttr &&
+         (node->s(attr::name) == kBookkeeping || isInBookkeeping(node->input()));
+}
+
+}  // namespace
+
+Module attachBookkeeping(Module& prepared, const Program& program, const Settings& settings) {
+  Module bookkeeping = newModule(prepared, "Calibration");
+  store(bookkeeping, "version", kPreparedVersion);
+  store(bookkeeping, "mode", static_cast<int64_t>(settings.mode));
+  store(bookkeeping, "tuned", settings.isTuned());
+  for (size_t i = 0; !settings.isTuned() && i < settings.schemes.size(); ++i) {
+    bookkeeping.register_module(c10::str("activation_", i),
+                                settings.schemes[i].observers->activation.deepcopy());
+    bookkeeping.register_module(c10::str("weight_", i), settings.schemes[i].observers->weight.deepcopy());
+  }
+  storeState(bookkeeping, program);
+  Strings helpers;
+  std::ranges::copy_if(std::views::keys(program.callers), std::back_inserter(helpers), isPrivateName);
+  store(bookkeeping, "private_helpers", helpers);
+  bookkeeping.define("def mark(self, output: Tensor, layer: int) -> None:\n    pass\n");
+  store(bookkeeping, "was_called", false);
+  bookkeeping.define("def note_call(self) -> None:\n    self.was_called = True\n");
+  prepared.register_module(kBookkeeping, bookkeeping);
+  for (const Method& method : program.methods) {
+    if (method.name.starts_with("__")) continue;
+    Builder builder = Builder::after(method.graph->param_node());
+    builder.callMethod(builder.readPath(kBookkeeping), "note_call", {});
+  }
+  return bookkeeping;
+}
+
+void markLayers(Module& bookkeeping, const Layers& layers) {
+  std::vector<Strings> texts;
+  std::vector<Ints> numbers;
+  for (const Layer& layer : layers) {
+    Builder builder = Builder::after(layer.node);
+    builder.callMethod(builder.readPath(kBookkeeping), "mark", {layer.node->output(0), std::ssize(texts)});
+    texts.push_back({layer.report.name, layer.report.path, layer.report.op});
+    numbers.push_back({layer.report.weightBytes, layer.scheme});
+    numbers.back().insert(numbers.back().end(), layer.probes.begin(), layer.probes.end());
+  }
+  store(bookkeeping, "layer_texts", texts);
+  store(bookkeeping, "layer_numbers", numbers);
+}
+
+Module bookkeepingOf(const Module& prepared) {
+  const Module bookkeeping = prepared.attr(kBookkeeping).toModule();
+  if (const auto version = load<int64_t>(bookkeeping, "version"); version > kPreparedVersion) {
+    fail("the module was prepared in format version ", version,
+         " by a newer jitquant; this one reads up to version ", kPreparedVersion);
+  }
+  return bookkeeping;
+}
+
+Settings settingsIn(const Module& bookkeeping) {
+  const auto mode = static_cast<Mode>(load<int64_t>(bookkeeping, "mode"));
+  if (load<bool>(bookkeeping, "tuned")) return tunedSettings(mode);
+  Settings settings{mode, {}, {}};
+  for (size_t i = 0; bookkeeping.hasattr(c10::str("weight_", i)); ++i) {
+    settings.schemes.push_back(schemeOf({bookkeeping.attr(c10::str("activation_", i)).toModule(),
+                                         bookkeeping.attr(c10::str("weight_", i)).toModule()},
+                                        ""));
+  }
+  return settings;
+}
+
+std::map<Slot, IValue> initialStateOf(const Module& prepared) {
+  const Module bookkeeping = bookkeepingOf(prepared);
+  const auto paths = load<Strings>(bookkeeping, "state_paths");
+  std::map<Slot, IValue> state;
+  for (size_t i = 0; i < paths.size(); ++i) {
+    if (const auto found = findAttribute(prepared, paths[i]))
+      state[{found->first._ivalue().get(), found->second}] = bookkeeping.attr(c10::str("state_", i));
+  }
+  return state;
+}
+
+bool wasCalled(const Module& bookkeeping) {
+  return load<bool>(bookkeeping, "was_called");
+}
+
+Strings privateHelpersOf(const Module& bookkeeping) {
+  return load<Strings>(bookkeeping, "private_helpers");
+}
+
+Layers recoverLayers(Program& program, const Module& bookkeeping) {
+  std::map<std::pair<const Graph*, size_t>, int64_t> numbersByResult;
+  for (Method& method : program.methods) {
+    const auto nodes = allNodes(*method.graph);
+    for (Node* node : nodes | std::views::reverse) {
+      if (node->kind() != prim::CallMethod || !isInBookkeeping(node->input(0))) continue;
+      if (node->s(attr::name) == "mark")
+        numbersByResult[{method.graph.get(), node->input(1)->unique()}] =
+            *torch::jit::constant_as<int64_t>(node->input(2));
+      node->output()->replaceAllUsesWith(Builder::before(node).constant(IValue()));
+      node->destroy();
+    }
+    removeDeadCode(*method.graph);
+  }
+  simplify(program);
+
+  const auto texts = load<std::vector<Strings>>(bookkeeping, "layer_texts");
+  const auto numbers = load<std::vector<Ints>>(bookkeeping, "layer_numbers");
+  std::map<int64_t, Layer> layers;
+  for (const Method& method : program.methods) {
+    for (Node* node : allNodes(*method.graph)) {
+      if (!opOf(node) || !opOf(node)->isLayer()) continue;
+      const auto marked = numbersByResult.find({method.graph.get(), node->output(0)->unique()});
+      if (marked == numbersByResult.end()) continue;
+      const int64_t i = marked->second;
+      node->setScope(scopeFor(texts.at(i)[1]));
+      const LayerReport report{texts[i][0],      texts[i][1], method.name, texts[i][2],
+                               Precision::Float, "",          "",          numbers[i][0]};
+      layers[i] = {node, report, numbers[i][1], {numbers[i].begin() + 2, numbers[i].end()}};
+    }
+  }
+  const auto ordered = std::views::values(layers);
+  return {ordered.begin(), ordered.end()};
+}
+
+}  // namespace jitquant

@@ -1,0 +1,76 @@
+#include "pipeline/stages.h"
+
+#include "backend/torch/torch_backend.h"
+#include "compat/sites.h"
+#include "ops/table.h"
+#include "pipeline/prepared_format.h"
+#include "quant/pairs.h"
+#include "quant/verify.h"
+#include "transforms/canonical/canonicalize.h"
+#include "transforms/flatten.h"
+
+namespace jitquant {
+namespace {
+
+void requireFloatOps(const Program& program) {
+  for (const Method& method : program.methods) {
+    for (Node* node : allNodes(*method.graph)) {
+      const std::string_view kind = node->kind().toQualString();
+      if (isQuantize(node) || isTorchKernel(node) || kind == "aten::_saturate_weight_to_fp16") {
+        fail("the module is already quantized: ", describePath(pathOf(node)), " uses ", kind,
+             "; start from the float module");
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void takeIn(Program& program, Warnings& warnings) {
+  if (program.source.hasattr(kBookkeeping) || hasTorchObservers(program.source)) {
+    fail("the module is already prepared: pass it to convert_jit, or start from the float module");
+  }
+  flatten(program, warnings);
+  verifyFlat(program);
+  requireFloatOps(program);
+  canonicalize(program);
+  verifyCanonical(program);
+  for (const Method& method : program.methods) {
+    for (Node* node : allNodes(*method.graph)) {
+      if (!is(node, "aten::_nested_tensor_from_mask")) continue;
+      warnings.push_back(describePath(pathOf(node)) +
+                         " was traced with nested tensors, which the int8 kernels do not take, so its "
+                         "layers stay in float; script it, or trace it with enable_nested_tensor=False");
+    }
+  }
+}
+
+void warnOfSaturation(const Layers& layers, const Settings& settings, const Backend& backend,
+                      Warnings& warnings) {
+  if (!backend.fullRangeSaturates()) return;
+  for (const Layer& layer : layers) {
+    if (!layer.has(Precision::Static) || !hasRule(layer.node, Rule::Weighted)) continue;
+    const Scheme& scheme = settings.schemes[layer.scheme];
+    if (scheme.activation.sevenBits || scheme.weight.sevenBits) continue;
+    return warnings.push_back(
+        c10::str("the qconfig of ", describePath(layer.report.path),
+                 " uses all 8 bits for both activations and weights, which gives wrong sums on x86 CPUs "
+                 "without VNNI; use reduce_range=True for one of them if the model will run there"));
+  }
+}
+
+void lowerLayers(Program& program, Layers& layers, const Placement& placement, const Backend& backend,
+                 Lowering lowering, StaticValues& statics) {
+  verifyPlacement(program, layers, placement);
+  // Without a kernel the result can be exported, which the tuned branches on data would prevent.
+  backend.lower(program, placement, isAnyQuantized(layers) ? lowering : Lowering::Plain, statics);
+  for (Layer& layer : layers) {
+    layer.node = nullptr;
+    if (!layer.mergedInto) continue;
+    layer.report.kernel = layer.mergedInto->report.kernel;
+    if (layer.mergedInto->has(Precision::Float)) layer.decline(layer.mergedInto->report.reason);
+  }
+  verifyLowered(program, layers);
+}
+
+}  // namespace jitquant

@@ -1,0 +1,20 @@
+// The stages that every pipeline shares, at its start and at its end.
+#pragma once
+
+#include "backend/backend.h"
+#include "quant/settings.h"
+
+namespace jitquant {
+
+// Refuses what is not a float module. Flattens and canonicalizes the rest.
+void takeIn(Program& program, Warnings& warnings);
+
+// Warns of qconfigs that give activations and weights all 8 bits, if the backend's sums can saturate.
+void warnOfSaturation(const Layers& layers, const Settings& settings, const Backend& backend,
+                      Warnings& warnings);
+
+// The layers' nodes are gone afterwards.
+void lowerLayers(Program& program, Layers& layers, const Placement& placement, const Backend& backend,
+                 Lowering lowering, StaticValues& statics);
+
+}  // namespace jitquant

@@ -1,0 +1,63 @@
+#include "quant/int8_paths.h"
+
+#include "ops/table.h"
+
+namespace jitquant {
+
+Value* int8Of(Value* value, const Aliasing& aliasing) {
+  Value* quantized = aliasing.isPinned(value) || tripleChoice(value) ? nullptr : dequantizedFrom(value);
+  // Few kernels take a tensor that is quantized per channel.
+  return quantized && !is(quantized->node(), "aten::quantize_per_channel") ? quantized : nullptr;
+}
+
+bool hasStableResults(Node* node, const Aliasing& aliasing) {
+  return opOf(node) &&
+         std::ranges::none_of(node->outputs(), [&](Value* output) { return aliasing.isPinned(output); });
+}
+
+std::vector<Use> int8Returns(Value* output, const Aliasing& aliasing) {
+  std::vector<Use> returns;
+  if (!isTensor(output) || aliasing.isPinned(output)) return returns;
+  for (Block* arm : output->node()->blocks()) {
+    const Use use(arm->return_node(), output->offset());
+    if (valueOf(use)->node()->kind() == prim::Uninitialized) continue;
+    if (!int8Of(valueOf(use), aliasing)) return {};
+    returns.push_back(use);
+  }
+  return returns;
+}
+
+std::vector<Use> int8Operands(Node* node, const Aliasing& aliasing) {
+  if (node->outputs().empty()) return {};
+  if (node->kind() == prim::ListConstruct &&
+      !node->output()->type()->isSubtypeOf(*c10::ListType::ofTensors()))
+    return {};
+  std::vector<Use> operands;
+  for (size_t i = 0; i < node->inputs().size(); ++i) {
+    Node* source = node->input(i)->node();
+    const bool isEmptyList = source->kind() == prim::ListConstruct && source->inputs().empty();
+    if (!isActivationUse({node, i}) || isEmptyList) continue;
+    Value* quantized = int8Of(node->input(i), aliasing);
+    if (!quantized || (is(node, "aten::stack") && !gridOrigin(quantized))) return {};
+    operands.emplace_back(node, i);
+  }
+  return operands;
+}
+
+c10::ArrayRef<Value*> valueOutputs(Node* node) {
+  return node->kind() == prim::ListUnpack ? node->outputs() : node->outputs().slice(0, 1);
+}
+
+bool staysInRange(Node* node, Value* quantized, StaticValues& statics) {
+  if (!hasFamily(node, Family::Clamp)) return true;
+  const auto bounds = boundsOf(node, statics);
+  if (!bounds || (bounds->low <= 0 && bounds->high >= 0)) return bounds.has_value();
+  // This bound keeps values away from zero. It must lie on the grid, and not round to zero.
+  const auto grid = knownGrid(quantized, statics);
+  if (!grid || feedsSensitiveOp(node->output())) return false;
+  const double steps = (bounds->low > 0 ? bounds->low : bounds->high) / grid->scale;
+  const double level = steps + static_cast<double>(grid->zeroPoint);
+  return std::abs(steps) >= 1 && level >= 0 && level <= Grid::kLevels;
+}
+
+}  // namespace jitquant

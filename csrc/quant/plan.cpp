@@ -1,0 +1,183 @@
+#include "quant/plan.h"
+
+#include "ops/activation.h"
+#include "ops/conv.h"
+#include "ops/table.h"
+#include "quant/flow.h"
+#include "quant/precision.h"
+#include "quant/verify.h"
+
+namespace jitquant {
+namespace {
+
+// Past this, the smallest part of a concatenation would lose three bits.
+constexpr double kMostCatRatio = 8;
+constexpr double kMostShareLost = 0.5;
+
+Reason checkCalibration(const Layer& layer, Calibration& calibration) {
+  if (hasRule(layer.node, Rule::Scalar)) return std::nullopt;
+  if (layer.probes.size() != activationUses(layer.node).size() + 1)
+    return "it was not observed in calibration";
+  for (int64_t probe : layer.probes) {
+    const SeenValues seen = calibration.seenValues(probe);
+    if (seen.otherDtype) return "it works on tensors that are not float32";
+    if (seen.nonFinite && (!seen.floats || !hasRule(layer.node, Rule::Weighted)))
+      return "it works on values that are not finite";
+    if (!seen.floats) return "calibration never reached it";
+  }
+  return std::nullopt;
+}
+
+// Spectra and the like span many orders of magnitude. Their small values matter, though no SQNR shows it.
+Reason checkSpread(const Layer& layer, Calibration& calibration) {
+  const bool fits = std::ranges::all_of(
+      layer.probes, [&](int64_t probe) { return calibration.shareLost(probe) <= kMostShareLost; });
+  return fits ? Reason() : "its values span too wide a range: 8 bits would round most of them to zero";
+}
+
+// Ops without a weight gain only by saving round trips, so they follow the tensors around them.
+class WeightlessPlanner {
+ public:
+  WeightlessPlanner(Graph& graph, const std::unordered_map<Node*, Layer*>& layers, const Settings& settings,
+                    const Choices& choices, const Backend& backend, Calibration* calibration,
+                    StaticValues& statics)
+      : layers_(layers),
+        settings_(settings),
+        choices_(choices),
+        calibration_(calibration),
+        statics_(statics),
+        aliasing_(graph),
+        flow_(layers, backend, statics, aliasing_) {}
+
+  void visit(Block* block) {
+    for (Node* node : block->nodes()) {
+      for (Block* inner : node->blocks()) visit(inner);
+      if (flow_.isStaticLayer(node)) {
+        visitLayer(*layers_.at(node));
+      } else if (node->kind() == prim::If) {
+        visitBranch(node);
+      } else if (const Op* op = opOf(node);
+                 op && !op->isLayer() && op->rule != Rule::Metadata && op->rule != Rule::Like) {
+        visitOther(node);
+      }
+    }
+  }
+
+ private:
+  // Near: computed in float from an int8 tensor by an op that cannot blow its range up.
+  enum class Source { Float, Near, Int8 };
+
+  Source sourceOf(Value* value) {
+    if (const auto found = sources_.find(value); found != sources_.end()) return found->second;
+    const bool feedsWeights = std::ranges::any_of(value->uses(), [&](const Use& use) {
+      return flow_.isStaticLayer(use.user) && hasRule(use.user, Rule::Weighted) && isActivationUse(use);
+    });
+    return feedsWeights ? Source::Near : Source::Float;
+  }
+
+  // A value that changes later may hold anything by the time it is read.
+  void record(Value* value, Source source) {
+    if (source != Source::Float && !aliasing_.isPinned(value)) sources_[value] = source;
+  }
+
+  void visitBranch(Node* node) {
+    for (Value* output : node->outputs()) {
+      Source source = Source::Int8;
+      for (Block* arm : node->blocks()) {
+        Value* result = arm->outputs()[output->offset()];
+        if (result->node()->kind() != prim::Uninitialized) source = std::min(source, sourceOf(result));
+      }
+      record(output, source);
+    }
+  }
+
+  void visitOther(Node* node) {
+    if (node->inputs().empty() || node->outputs().empty()) return;
+    Source source = flow_.passesInt8(node) ? Source::Int8 : Source::Near;
+    for (size_t i = 0; i < node->inputs().size(); ++i) {
+      if (isActivationUse({node, i})) source = std::min(source, sourceOf(node->input(i)));
+    }
+    for (Value* output : node->kind() == prim::ListUnpack ? node->outputs() : node->outputs().slice(0, 1))
+      record(output, source);
+  }
+
+  void visitLayer(Layer& layer) {
+    Source source = Source::Int8;
+    for (const Use& use : activationUses(layer.node)) source = std::min(source, sourceOf(valueOf(use)));
+    layer.readsInt8 = source != Source::Float;
+    Value* output = fusedOutput(layer.node, statics_);
+    if (!hasRule(layer.node, Rule::Weighted)) {
+      Reason reason = check(layer, source, output);
+      if (!reason && calibration_) reason = checkCalibration(layer, *calibration_);
+      if (!reason && calibration_) reason = checkRanges(layer, output);
+      if (reason) return layer.decline(*reason);
+    }
+    record(output, Source::Int8);
+  }
+
+  Reason check(const Layer& layer, Source source, Value* output) {
+    Node* node = layer.node;
+    const Op& op = *opOf(node);
+    if (activationUses(node).empty()) return "its list of tensors is built as the model runs";
+    if (isInPlace(node) && aliasing_.isPinned(node->input(0)))
+      return "it changes a tensor that other code can see";
+    if (op.rule == Rule::Scalar && source != Source::Int8) return "its input is not int8";
+    if (op.joinsTensors()) {
+      if (source == Source::Float) return "not all of its inputs come from int8 layers";
+      return feedsSensitiveOp(output) ? "it feeds an op that rounding would upset, such as softmax or log"
+                                      : Reason();
+    }
+    const bool pays = source == Source::Int8 && flow_.isWanted(output);
+    const bool optional = settings_.isTuned() && !choices_.contains(layer.report.name);
+    return pays || !optional ? Reason()
+                             : "it does not stand between int8 layers, so int8 would cost more than it saves";
+  }
+
+  Reason checkRanges(const Layer& layer, Value* output) {
+    if (!hasFamily(layer.node, Family::Concat) || flow_.isWanted(output)) return std::nullopt;
+    const double whole = calibration_->grid(layer.probes.back()).scale;
+    const bool fits = std::ranges::all_of(layer.probes, [&](int64_t probe) {
+      return calibration_->grid(probe).scale * kMostCatRatio >= whole;
+    });
+    return fits ? Reason() : "its inputs have very different ranges";
+  }
+
+  const std::unordered_map<Node*, Layer*>& layers_;
+  const Settings& settings_;
+  const Choices& choices_;
+  Calibration* calibration_;
+  StaticValues& statics_;
+  Aliasing aliasing_;
+  Flow flow_;
+  std::unordered_map<Value*, Source> sources_;
+};
+
+}  // namespace
+
+void plan(Program& program, Layers& layers, const Settings& settings, const Choices& choices,
+          const Backend& backend, Calibration* calibration, StaticValues& statics) {
+  for (Layer& layer : layers) {
+    const auto choice = choices.find(layer.report.name);
+    choosePrecision(layer, settings, choice == choices.end() ? nullptr : &choice->second, backend, statics);
+    if (!calibration) continue;
+    if (settings.isTuned() && canBeProduct(layer.node, statics))
+      layer.outputLength = calibration->outputLength(layer);
+    if (!layer.has(Precision::Static) || !hasRule(layer.node, Rule::Weighted)) continue;
+    Reason reason = checkCalibration(layer, *calibration);
+    const bool isOpen = settings.mode == Mode::Auto && choice == choices.end();
+    if (!reason && isOpen) reason = checkSpread(layer, *calibration);
+    if (reason) {
+      layer.decline(*reason);
+    } else if (isOpen) {  // now that its length is known
+      layer.report.precision = backend.fastest(layer, statics).precision;
+    }
+  }
+  const auto index = layersByNode(layers);
+  for (Method& method : program.methods) {
+    WeightlessPlanner(*method.graph, index, settings, choices, backend, calibration, statics)
+        .visit(method.graph->block());
+  }
+  verifyPlan(layers, statics);
+}
+
+}  // namespace jitquant

@@ -1,0 +1,56 @@
+// Where the qparams of our own pipeline come from: constants, or calls that the device makes.
+#pragma once
+
+#include "quant/calibration.h"
+#include "quant/pairs.h"
+
+namespace jitquant {
+
+class QParamSource {
+ public:
+  virtual ~QParamSource() = default;
+
+  virtual QParamValues activation(Builder& builder, int64_t probe) = 0;
+
+  // Vectors of scales and zero points, with one element if the scheme is per tensor.
+  virtual QParamValues weight(Builder& builder, Value* weight, const Layer& layer) = 0;
+
+  // A bias that makes up for the mean error of the rounded weight, if the means of the inputs are known.
+  virtual std::optional<at::Tensor> correctedBias(const Layer&, Value* /*weight*/, Value* /*scale*/) {
+    return std::nullopt;
+  }
+};
+
+class CalibratedSource : public QParamSource {
+ public:
+  CalibratedSource(const Settings& settings, Calibration& calibration, StaticValues& statics)
+      : settings_(settings), calibration_(calibration), statics_(statics) {}
+
+  QParamValues activation(Builder& builder, int64_t probe) override;
+  QParamValues weight(Builder& builder, Value* weight, const Layer& layer) override;
+  std::optional<at::Tensor> correctedBias(const Layer& layer, Value* weight, Value* scale) override;
+
+ private:
+  const Settings& settings_;
+  Calibration& calibration_;
+  StaticValues& statics_;
+  std::map<std::pair<size_t, int64_t>, QParams> weights_;  // so that a shared weight is packed once
+  std::map<std::tuple<size_t, size_t, int64_t>, at::Tensor> biases_;
+};
+
+class DeviceSource : public QParamSource {
+ public:
+  // `bookkeeping` is the root's attribute `name`.
+  DeviceSource(const Settings& settings, Module bookkeeping, std::string name)
+      : settings_(settings), bookkeeping_(std::move(bookkeeping)), name_(std::move(name)) {}
+
+  QParamValues activation(Builder& builder, int64_t probe) override;
+  QParamValues weight(Builder& builder, Value* weight, const Layer& layer) override;
+
+ private:
+  const Settings& settings_;
+  Module bookkeeping_;
+  std::string name_;
+};
+
+}  // namespace jitquant

@@ -1,0 +1,80 @@
+#include "quant/rounding.h"
+
+#include <span>
+
+namespace jitquant {
+namespace {
+
+constexpr float kLeastScale = 1e-12F;
+constexpr float kLargestPair = 127;  // each of the two can round up by a half
+constexpr size_t kShortRow = 64;
+constexpr int kCandidates = 24;
+
+float leastSafeScale(std::span<const float> row) {
+  float high = 0, nextHigh = 0, low = 0, nextLow = 0;
+  for (const float weight : row) {
+    if (weight > nextHigh) {
+      nextHigh = std::min(weight, high);
+      high = std::max(weight, high);
+    } else if (weight < nextLow) {
+      nextLow = std::max(weight, low);
+      low = std::min(weight, low);
+    }
+  }
+  return std::max(std::max(high + nextHigh, -low - nextLow) / kLargestPair, kLeastScale);
+}
+
+double squaredError(std::span<const float> row, float scale) {
+  double total = 0;
+  for (const float weight : row) total += std::pow(weight - std::nearbyint(weight / scale) * scale, 2);
+  return total;
+}
+
+// Few weights, as in a depthwise kernel, often fall much nearer to a slightly coarser grid.
+float bestScale(std::span<const float> row) {
+  const float least = leastSafeScale(row);
+  if (row.size() > kShortRow) return least;
+  std::pair best{squaredError(row, least), least};
+  for (int i = 1; i < kCandidates; ++i) {
+    const float scale = least * (1 + 0.01F * static_cast<float>(i));
+    best = std::min(best, {squaredError(row, scale), scale});
+  }
+  return best.second;
+}
+
+// For each position in the window, the share of outputs at which it reads the input and not the padding.
+at::Tensor tapCoverage(const Conv& conv, const std::vector<int64_t>& extent) {
+  at::Tensor coverage = at::ones({1});
+  for (int64_t d = 0; d < conv.dims; ++d) {
+    const int64_t lastStart =
+        std::max(extent[d] + conv.padding[d] - conv.dilation[d] * (conv.window[d] - 1) - 1, -conv.padding[d]);
+    const at::Tensor positions = at::arange(conv.window[d]).unsqueeze(1) * conv.dilation[d] +
+                                 at::arange(-conv.padding[d], lastStart + 1, conv.stride[d]);
+    coverage =
+        at::outer(coverage, ((positions >= 0) & (positions < extent[d])).to(at::kFloat).mean(1)).flatten();
+  }
+  return coverage;
+}
+
+}  // namespace
+
+QParams pairSafeRows(const at::Tensor& weight) {
+  const at::Tensor rows = weight.detach().flatten(1).contiguous();
+  const at::Tensor scale = at::empty({rows.size(0)}, at::kFloat);
+  const auto width = static_cast<size_t>(rows.size(1));
+  for (int64_t row = 0; row < rows.size(0); ++row) {
+    scale.data_ptr<float>()[row] = bestScale({rows.const_data_ptr<float>() + row * width, width});
+  }
+  return {scale, at::zeros_like(scale, at::kInt)};
+}
+
+at::Tensor meanRoundingError(const at::Tensor& weight, const at::Tensor& scale, const ChannelMeans& input,
+                             const Conv& conv) {
+  const at::Tensor taps = weight.detach().flatten(2), steps = scale.view({-1, 1, 1});
+  const at::Tensor errors =
+      ((taps / steps).round_().mul_(steps).sub_(taps)).matmul(tapCoverage(conv, input.extent));
+  return at::bmm(errors.view({conv.groups, -1, errors.size(1)}), input.values.view({conv.groups, -1, 1}))
+      .flatten();
+}
+
+}  // namespace jitquant

@@ -1,0 +1,36 @@
+// Float rewrites that give each layer the one spelling that the op table knows. None changes a result
+// by more than float rounding.
+#pragma once
+
+#include "analysis/static_values.h"
+
+namespace jitquant {
+
+// All of the rewrites below, on a flat program.
+void canonicalize(Program& program);
+
+// The fused attention and encoder-layer ops become their linear layers. Returns whether there were any.
+bool decomposeAttention(Graph& graph);
+
+// weight.split([n, 2 * n]), with n from an input's shape, can only mean thirds. Traced attention has these.
+void resolveWeightSplits(Graph& graph, StaticValues& statics);
+
+// parts = []; parts.append(a); cat(parts)   becomes   cat([a])
+void foldListAppends(Graph& graph);
+
+// matmul, mm and addmm with a static right operand become linear; recurrent weights become a literal list.
+void unifyLayers(Graph& graph, StaticValues& statics);
+
+// padding="same" and "valid" become numbers, with an explicit pad if they are one-sided.
+void resolveStringPadding(Graph& graph, StaticValues& statics);
+
+// 1-D upsampling becomes 2-D upsampling of one row.
+void liftLineUpsampling(Graph& graph);
+
+// conv then batch norm becomes one conv. A batch norm that stays gets the weight and bias its kernel needs.
+void foldBatchNorm(Graph& graph, StaticValues& statics);
+
+// An activation moves up to its layer, past checks of the layer's shape, so that the two can fuse.
+void hoistActivations(Graph& graph, StaticValues& statics);
+
+}  // namespace jitquant

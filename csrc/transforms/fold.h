@@ -1,0 +1,23 @@
+// Replaces static values by constants.
+#pragma once
+
+#include "analysis/static_values.h"
+
+namespace jitquant {
+
+class Folder {
+ public:
+  explicit Folder(StaticValues& statics) : statics_(statics) {}
+
+  // Returns the constant that took the value's place, or null. Equal computations share one tensor.
+  Value* fold(Value* value);
+
+ private:
+  StaticValues& statics_;
+  std::unordered_map<size_t, IValue> results_;
+};
+
+// Folds all that can be, except tensors that a method returns or that would make the file larger.
+void foldConstants(Program& program);
+
+}  // namespace jitquant

@@ -1,0 +1,1 @@
+"""What every part needs: the extension, errors, and handling torch's modules."""

@@ -1,0 +1,125 @@
+"""Loads and saves TorchScript files, and names what is wrong with a bad one."""
+
+from __future__ import annotations
+
+import io
+import os
+import re
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch.jit import ScriptModule
+
+from jitquant._base.errors import QuantizationError, gist
+from jitquant._base.notes import no_deprecation_warnings
+from jitquant._files.archive import is_intact, open_archive, pickles_a_module, records
+from jitquant._files.writing import staged
+
+_HOW_TO_SCRIPT = (
+    'save it with torch.jit.script(model.eval()).save("model.pt") '
+    'or torch.jit.trace(model.eval(), example).save("model.pt")'
+)
+_DAMAGED = "is damaged: copy or download it again"
+_WEIGHTS_ONLY = f"load the weights into the model's class in Python, then {_HOW_TO_SCRIPT}"
+
+
+def load_model(path: str | os.PathLike[str]) -> tuple[ScriptModule, dict[str, bytes]]:
+    """A TorchScript file's module, on the CPU, and its extra files."""
+    path = Path(path)
+    try:
+        _check_signature(path)
+        with open_archive(path) as archive:
+            extra_files = _read_extra_files(path, archive)
+    except OSError as error:
+        raise QuantizationError(f"cannot read {path}: {error.strerror}") from None
+    try:
+        with no_deprecation_warnings():
+            module: ScriptModule = torch.jit.load(path, map_location="cpu")
+    except Exception as error:  # a malformed archive surfaces as almost any type
+        raise QuantizationError(_why_not_loaded(path, error)) from None
+    return module, extra_files
+
+
+def save_model(
+    module: ScriptModule,
+    path: str | os.PathLike[str],
+    extra_files: Mapping[str, bytes] | None = None,
+    *,
+    force: bool = False,
+) -> None:
+    """Writes a temporary file, loads it back, and only then gives it the name `path`."""
+    with staged(Path(path), force=force) as temporary:
+        write_model(module, temporary, extra_files or {})
+
+
+def write_model(module: ScriptModule, path: Path, extra_files: Mapping[str, bytes]) -> None:
+    """Writes in place and loads back."""
+    # Python does the writing, because torch's own writer aborts the process on a full disk.
+    buffer = io.BytesIO()
+    with no_deprecation_warnings():
+        torch.jit.save(module, buffer, dict(extra_files))
+    path.write_bytes(buffer.getbuffer())
+    buffer.close()
+    load_model(path)
+
+
+def _check_signature(path: Path) -> None:
+    if path.is_dir():
+        raise QuantizationError(f"{path} is a folder, not a TorchScript file")
+    with path.open("rb") as file:
+        head = file.read(64)
+    if head.startswith(b"PK"):
+        return
+    if not head:
+        problem = "is empty"
+    elif head.startswith(b"version https://git-lfs"):
+        problem = "is a Git LFS pointer, not the model: run `git lfs pull`"
+    elif head[8:9] == b"{":
+        problem = f"holds safetensors weights, not TorchScript: {_WEIGHTS_ONLY}"
+    elif head.startswith(b"\x80"):
+        problem = f"is a Python pickle, not TorchScript: load the model in Python, then {_HOW_TO_SCRIPT}"
+    else:
+        problem = f"is not a TorchScript file: given the model in Python, {_HOW_TO_SCRIPT}"
+    raise QuantizationError(f"{path} {problem}")
+
+
+def _read_extra_files(path: Path, archive: zipfile.ZipFile) -> dict[str, bytes]:
+    found = records(archive)
+    try:
+        if "constants.pkl" in found and is_intact(archive):
+            return {
+                name.removeprefix("extra/"): archive.read(entry)
+                for name, entry in found.items()
+                if name.startswith("extra/")
+            }
+        if "constants.pkl" in found:
+            problem = _DAMAGED
+        elif "archive_format" in found:
+            problem = "is a torch.export program, not TorchScript: quantize it with jitquant.fx"
+        elif "data.pkl" not in found:
+            problem = "is a zip archive, but not a TorchScript file"
+        elif pickles_a_module(archive.read(found["data.pkl"])):
+            problem = f"is a pickled eager model, not TorchScript: load it in Python, then {_HOW_TO_SCRIPT}"
+        else:
+            problem = f"holds a state dict or other tensors, not TorchScript: {_WEIGHTS_ONLY}"
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError):
+        problem = _DAMAGED
+    raise QuantizationError(f"{path} {problem}")
+
+
+def _why_not_loaded(path: Path, error: Exception) -> str:
+    missing = re.search(
+        r"Unknown builtin op: ([\w:]+)|Unknown type name '__torch__\.(torch\.classes[\w.]+)", str(error)
+    )
+    if not missing:
+        return f"torch {torch.__version__} cannot load {path}: {gist(error)}"
+    name = missing[1] or missing[2]
+    if name.startswith(("aten::", "prim::")):
+        return f"{path} uses {name}, which torch {torch.__version__} lacks: use the torch that saved it"
+    return (
+        f"{path} needs the custom {'op' if missing[1] else 'class'} {name}, which is not loaded: in Python, "
+        "import its package or call torch.ops.load_library, then call jitquant.quantize"
+    )

@@ -1,0 +1,1 @@
+"""How a quantized module compares with the float one."""

@@ -1,0 +1,1 @@
+"""From a float module to a quantized one."""

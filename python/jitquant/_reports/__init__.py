@@ -1,0 +1,1 @@
+"""Reports and recipes, for people and as JSON."""

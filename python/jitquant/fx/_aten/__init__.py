@@ -1,0 +1,1 @@
+"""Questions about ATen graphs that PT2E, TorchScript and ONNX have in common."""

@@ -1,0 +1,1 @@
+"""Safe quantization of torch.export graphs, on torchao's PT2E."""
