@@ -67,7 +67,7 @@ def calibration_costs(name, tools):
     if "torch" in tools:
         prepared["torch"] = aq.prepare_jit(model, qconfig)
     if "jitquant" in tools:  # what jitquant.quantize runs its inputs through
-        prepared["jitquant"] = wrap(core.prepare_tuned(model._c, MODES["auto"], {}))
+        prepared["jitquant"] = wrap(core.prepare_tuned(model._c, MODES["auto"], {}, [], True))
     times = in_turns({"float": model, **prepared}, zoo.data(name)["calib"][:4], 0)
     return {tool: f"{times[tool] / times['float']:.2f}x" for tool in prepared}
 

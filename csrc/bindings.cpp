@@ -5,7 +5,9 @@
 
 #include "backend/torch/torch_backend.h"
 #include "pipeline/pipeline.h"
+#include "pipeline/prepared_format.h"
 #include "pipeline/report.h"
+#include "pipeline/survey.h"
 
 namespace py = pybind11;
 using namespace jitquant;
@@ -28,7 +30,7 @@ auto run(const Call& call) {
   try {
     Silence silence;
     const c10::WarningUtils::WarningHandlerGuard guard(&silence);
-    result = call(warnings);
+    result.emplace(call(warnings));
   } catch (const py::error_already_set&) {
     throw;
   } catch (const std::bad_alloc&) {
@@ -91,9 +93,12 @@ void bindPipeline(py::module_& core) {
       return prepare(module, toQConfigs(qconfigs), QuantType(type), warnings, shareWeights);
     });
   });
-  core.def("prepare_tuned", [](const Module& module, int mode, const PyChoices& choices) {
-    return run(
-        [&](Warnings& warnings) { return prepareTuned(module, Mode(mode), toChoices(choices), warnings); });
+  core.def("prepare_tuned", [](const Module& module, int mode, const PyChoices& choices,
+                               const std::vector<std::string>& keep, bool hasInputs) {
+    return run([&](Warnings& warnings) {
+      return prepareTuned(module, {Mode(mode), toChoices(choices), keep, hasInputs}, TorchBackend::current(),
+                          warnings);
+    });
   });
   core.def("convert", [](const Module& module, int type, bool debug,
                          const std::vector<std::string>& preserved, const PyChoices& choices) {
@@ -123,6 +128,26 @@ void bindPipeline(py::module_& core) {
   });
 }
 
+py::tuple surveyAsTuple(const Module& module, const std::vector<std::string>& keep) {
+  constexpr std::array kKinds{"values", "logits", "channel_logits", "probabilities", "odds"};
+  const Survey found = run([&](Warnings&) { return survey(module, keep); });
+  py::list outputs;
+  for (const auto& [method, position, kind, axis, isSelected] : found.outputs)
+    outputs.append(py::make_tuple(method, position, kKinds.at(static_cast<size_t>(kind)), axis, isSelected));
+  return py::make_tuple(found.ported, found.hasState, found.differentiates, outputs);
+}
+
+py::list laddersAsRows(const Trial& trial) {
+  py::list rows;
+  for (const Ladder& ladder : trial.layers) {
+    py::list rungs;
+    for (const Rung& rung : ladder.rungs)
+      rungs.append(py::make_tuple(nameOf(rung.precision), rung.time, rung.bytes));
+    rows.append(py::make_tuple(ladder.layer, ladder.op, ladder.weight, rungs));
+  }
+  return rows;
+}
+
 void bindTrial(py::module_& core) {
   py::class_<Trial>(core, "Trial")
       .def(py::init([](const Module& prepared, const PyChoices& choices) {
@@ -130,7 +155,7 @@ void bindTrial(py::module_& core) {
             [&](Warnings&) { return makeTrial(prepared, toChoices(choices), TorchBackend::current()); });
       }))
       .def_readonly("module", &Trial::module)
-      .def_readonly("layers", &Trial::layers)
+      .def("ladders", laddersAsRows)
       .def("select", &Trial::select)
       .def("energies", &Trial::energies);
 }
@@ -141,4 +166,6 @@ PYBIND11_MODULE(_C, core) {
   bindPasses(core);
   bindPipeline(core);
   bindTrial(core);
+  core.def("survey", surveyAsTuple);
+  core.def("carry_calibration", carryCalibration);
 }

@@ -67,10 +67,9 @@ std::set<Slot> findState(const Program& program) {
   for (const Method& method : program.methods) {
     const Aliasing aliasing(*method.graph);
     for (Node* node : allNodes(*method.graph)) {
-      if (node->kind() != prim::GetAttr && node->kind() != prim::SetAttr) continue;
-      const auto owner = moduleAt(node->input(0), program.source);
-      if (!owner) continue;
-      const Slot slot{owner->_ivalue().get(), node->s(attr::name)};
+      const auto known = slotOf(node, program.source);
+      if (!known) continue;
+      const Slot& slot = *known;
       if (node->kind() == prim::SetAttr) {
         state.insert(slot);
       } else if (const auto child = moduleAt(node->output(), program.source)) {

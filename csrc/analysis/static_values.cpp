@@ -34,7 +34,8 @@ bool isStructural(Node* node) {
 // Whether the node gives the same result at every call, and does nothing else.
 bool isPure(Node* node) {
   if (isStructural(node) || packingVariant(node)) return true;
-  if (!node->blocks().empty() || node->hasSideEffects() || !node->maybeSchema() || isInPlace(node))
+  if (!node->blocks().empty() || node->hasSideEffects() || isMarkedUnpacking(node) || !node->maybeSchema() ||
+      isInPlace(node))
     return false;
   const std::string_view name = node->kind().toQualString();
   const bool stock = name.starts_with("aten::") || name.starts_with("prim::");

@@ -13,6 +13,12 @@ struct WeightLimits {
   Reason whySymmetric = {};  // if it takes no zero point but 0
 };
 
+// What one call of a layer works on.
+struct Workload {
+  double multiplyAdds = 0;
+  double weights = 0, activations = 0;  // elements, of the inputs and the outputs together
+};
+
 // Tuned adds the rewrites that only serve speed.
 enum class Lowering { Plain, Tuned };
 
@@ -31,6 +37,9 @@ class Backend {
 
   // The precision that runs the layer fastest, or why none beats float.
   virtual Choice fastest(const Layer& layer, StaticValues& statics) const = 0;
+
+  // The time of a call, in that of one multiply-add in a large float product.
+  virtual double cost(const Workload& work, const Format& format) const = 0;
 
   // Number formats.
 

@@ -49,9 +49,15 @@ class Assembler {
     Module root = mirror(program_.source);
     if (options_.keepTree) keepAll(program_.source);
     for (const std::string& path : options_.extraAttributes) keepPath(program_.source, path);
+    if (options_.keepConstants) keepConstants();
     for (Method& method : program_.methods) {
+      const Module source = *findSubmodule(program_.source, method.owner);
+      if (!method.owner.empty() && !keepChain(method.owner)) continue;  // a whole module has its own methods
       adopt(*method.graph, root);
-      addMethod(root, method);
+      Module owner = mirror(source);
+      if (!method.owner.empty()) takeOwner(*method.graph, method.owner, owner);
+      // One instance can stand at several paths.
+      if (method.kind != Method::Kind::Plain || !owner.find_method(method.name)) addMethod(owner, method);
     }
     return root;
   }
@@ -69,6 +75,40 @@ class Assembler {
       const auto module = moduleAt(node->output(), program_.source);
       if (module && isUsedAsValue(node->output())) whole_.insert(module->_ivalue().get());
     }
+  }
+
+  // Keeps the submodules down to this one. Returns whether it is mirrored.
+  bool keepChain(const std::string& path) {
+    if (path.empty()) return true;
+    const auto [owner, name] = *findAttribute(program_.source, path);
+    return keepChain(parentPath(path)) && keep(owner, name) && isMirrored(owner, name);
+  }
+
+  void keepConstants() {
+    forEachModule(program_.source, [&](const std::string& path, const Module& module) {
+      for (size_t i = 0; i < module.type()->numConstants(); ++i) {
+        const std::string& name = module.type()->getConstantName(i);
+        const IValue value = module.type()->getConstant(i);
+        if (name.starts_with('_') || value.isNone() || !keepChain(path) || mirror(module).hasattr(name))
+          continue;
+        mirror(module).type()->addConstant(name, value);
+      }
+    });
+  }
+
+  // Turns a graph that takes the root into one that takes the submodule at `path`, below which all that it
+  // reads lies.
+  static void takeOwner(Graph& graph, const std::string& path, const Module& owner) {
+    std::unordered_map<Value*, std::string> paths{{graph.inputs()[0], ""}};
+    std::vector<Node*> chain;
+    for (Node* node : allNodes(graph)) {
+      const auto parent = node->kind() == prim::GetAttr ? paths.find(node->input()) : paths.end();
+      if (parent == paths.end() || parent->second == path) continue;
+      paths.emplace(node->output(), joinPath(parent->second, node->s(attr::name)));
+      chain.push_back(node);
+    }
+    for (Node* node : chain | std::views::reverse) replaceNode(node, graph.inputs()[0]);
+    graph.inputs()[0]->setType(owner.type());
   }
 
   Module mirror(const Module& source) {
@@ -94,6 +134,8 @@ class Assembler {
     const Slot slot{owner._ivalue().get(), name};
     const auto replacement = options_.overrides.find(slot);
     IValue value = replacement == options_.overrides.end() ? owner.attr(name) : replacement->second;
+    const bool isOpaque = value.isTensor() && value.toTensor().defined() && value.toTensor().is_mkldnn();
+    if (isOpaque) value = value.toTensor().to_dense();
     if (!options_.shareTensors || program_.state.contains(slot) || value.isObject())
       value = copier_.copy(value);
     if (value.isModule()) {

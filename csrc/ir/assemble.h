@@ -10,13 +10,15 @@ struct AssembleOptions {
   bool keepTree = false;
   // Dotted paths of attributes to keep although no graph uses them.
   std::vector<std::string> extraAttributes = {};
+  // Keep the constants of every class too.
+  bool keepConstants = false;
   // Share the tensors that no method changes with the source. For results that stay internal.
   bool shareTensors = false;
   // Attributes to give another value than the one they have now.
   std::map<Slot, IValue> overrides = {};
 };
 
-// Attributes keep their paths. The result is in eval mode.
+// Attributes and methods keep their paths. The result is in eval mode.
 Module assemble(Program& program, const AssembleOptions& options);
 
 // A module in the compilation unit of `owner`, with no attribute but `training`.

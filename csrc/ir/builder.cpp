@@ -66,6 +66,16 @@ Value* Builder::contiguous(Value* tensor) {
   return call("aten::contiguous", {tensor, c10::MemoryFormat::Contiguous});
 }
 
+Value* Builder::toDtype(Value* tensor, const Operand& dtype) {
+  return call("aten::to", {tensor, dtype, false, false, IValue()});
+}
+
+Node* Builder::repeat(Node* like, const std::vector<Value*>& inputs) {
+  std::vector<TypePtr> outputs;
+  for (Value* output : like->outputs()) outputs.push_back(output->type());
+  return node(functionalName(like), {inputs.begin(), inputs.end()}, outputs)->copyAttributes(*like);
+}
+
 Value* Builder::unwrap(Value* optionalTensor) {
   return isTensor(optionalTensor) ? optionalTensor : call("prim::unchecked_cast", {optionalTensor});
 }

@@ -32,6 +32,7 @@ class Builder {
   Value* constant(const IValue& value);
   Value* list(const TypePtr& element, const std::vector<Value*>& values);
   Value* contiguous(Value* tensor);
+  Value* toDtype(Value* tensor, const Operand& dtype);
   Value* unwrap(Value* optionalTensor);  // which must not be None
   Value* getAttr(Value* object, const std::string& name);
   Value* readPath(const std::string& path);  // a chain of GetAttr from self
@@ -48,6 +49,9 @@ class Builder {
   void bypass(const std::vector<Node*>& steps, Value* condition, const Arm& faster);
   void when(Value* condition, const std::function<void(Builder&)>& body);
   void raise(const std::string& message);
+
+  // Calls the op of `like` on other inputs.
+  Node* repeat(Node* like, const std::vector<Value*>& inputs);
 
   Value* inlined(Graph& callee, const std::vector<Value*>& arguments);
 

@@ -160,6 +160,11 @@ Value* interpose(Value* value, const std::function<Value*()>& make) {
   return result;
 }
 
+void replaceNode(Node* node, Value* value) {
+  node->output()->replaceAllUsesWith(value);
+  node->destroy();
+}
+
 bool forwardTupleElements(Node* reader) {
   if (reader->kind() != prim::TupleUnpack && reader->kind() != prim::TupleIndex) return false;
   Node* tuple = reader->input(0)->node();

@@ -98,6 +98,9 @@ void removeIfUnused(Node* node);
 // Replaces each use of `value` that exists now by what `make` returns, which may itself use `value`.
 Value* interpose(Value* value, const std::function<Value*()>& make);
 
+// Points the readers of the node's only output at `value`, and destroys the node.
+void replaceNode(Node* node, Value* value);
+
 // Passes what goes into a tuple straight to the nodes that take it out. Returns whether `reader` is one.
 bool forwardTupleElements(Node* reader);
 

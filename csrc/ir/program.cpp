@@ -3,6 +3,7 @@
 #include <torch/csrc/jit/python/update_graph_executor_opt.h>
 #include <torch/csrc/jit/runtime/graph_executor.h>
 
+#include "ir/builder.h"
 #include "ir/execution.h"
 
 namespace jitquant {
@@ -23,15 +24,32 @@ void visitModules(const std::string& path, const Module& module, size_t depth,
   }
 }
 
+std::shared_ptr<Graph> takingRoot(Graph& graph, const Module& root, const std::string& owner) {
+  auto result = std::make_shared<Graph>();
+  for (Value* input : graph.inputs()) result->addInput()->copyMetadata(input);
+  result->inputs()[0]->setType(root.type());
+  Builder builder = Builder::atEnd(result->block());
+  std::vector<Value*> arguments = result->inputs().vec();
+  arguments[0] = builder.readPath(owner);
+  result->registerOutput(builder.inlined(graph, arguments));
+  return result;
+}
+
 }  // namespace
 
-Program::Program(const Module& module) : source(module) {
-  for (Method& method : methodsOf(*module.type())) {
-    // They describe the attributes of the source, which the result does not have.
-    if (method.name == "__getstate__" || method.name == "__setstate__") continue;
-    method.graph = method.graph->copy();
-    methods.push_back(std::move(method));
-  }
+Program::Program(const Module& module, const std::vector<std::string>& callable) : source(module) {
+  const auto take = [&](const Module& owner, const std::string& path) {
+    for (Method& method : methodsOf(*owner.type())) {
+      // They describe the attributes of the source, which the result does not have.
+      if (method.name == "__getstate__" || method.name == "__setstate__") continue;
+      if (!path.empty() && method.kind == Method::Kind::Plain && isPrivateName(method.name)) continue;
+      method.graph = path.empty() ? method.graph->copy() : takingRoot(*method.graph, module, path);
+      method.owner = path;
+      methods.push_back(std::move(method));
+    }
+  };
+  take(module, "");
+  for (const std::string& path : callable) take(*findSubmodule(module, path), path);
 }
 
 Method& Program::method(const std::string& name) {
@@ -138,6 +156,24 @@ std::optional<std::pair<Module, std::string>> findAttribute(const Module& root, 
   if (dot == std::string::npos || !root.type()->hasAttribute(path.substr(0, dot))) return std::nullopt;
   const IValue child = root.attr(path.substr(0, dot));
   return child.isModule() ? findAttribute(child.toModule(), path.substr(dot + 1)) : std::nullopt;
+}
+
+std::optional<Module> findSubmodule(const Module& root, const std::string& path) {
+  if (path.empty()) return root;
+  const auto found = findAttribute(root, path);
+  const IValue value = found ? found->first.attr(found->second) : IValue();
+  return value.isModule() ? std::optional(value.toModule()) : std::nullopt;
+}
+
+std::optional<Slot> slotOf(Node* access, const Module& root) {
+  const bool isAccess = access->kind() == prim::GetAttr || access->kind() == prim::SetAttr;
+  const auto owner = isAccess ? moduleAt(access->input(0), root) : std::nullopt;
+  return owner ? std::optional(Slot{owner->_ivalue().get(), access->s(attr::name)}) : std::nullopt;
+}
+
+std::optional<IValue> storedValue(Value* value, const Module& root) {
+  const auto slot = slotOf(value->node(), root);
+  return slot ? std::optional(slot->first->getAttr(slot->second)) : torch::jit::toIValue(value);
 }
 
 std::optional<Module> moduleAt(Value* value, const Module& root) {

@@ -14,14 +14,18 @@ struct Method {
   std::shared_ptr<Graph> graph;
   c10::FunctionSchema schema;
   Kind kind = Kind::Plain;
+  // The path of the submodule that it belongs to. In a program, its graph takes the root all the same.
+  std::string owner = {};
+
+  std::string path() const { return joinPath(owner, name); }
 };
 
 // One attribute of one module instance.
 using Slot = std::pair<const c10::ivalue::Object*, std::string>;
 
 struct Program {
-  // Copies the graphs of the root's methods and hooks.
-  explicit Program(const Module& module);
+  // Copies the graphs of the root's methods and hooks, then the public ones of the submodules at these paths.
+  explicit Program(const Module& module, const std::vector<std::string>& callable = {});
   Program(Module module, std::vector<Method> graphs)
       : source(std::move(module)), methods(std::move(graphs)) {}
 
@@ -30,9 +34,10 @@ struct Program {
   Module source;
   std::vector<Method> methods;
 
-  std::set<Slot> state;  // attributes that the methods change
-  std::set<Slot> kept;   // attributes that the user may change, so they are read at each call
-  std::set<Slot> late;   // attributes that passes may look at, but not replace by their value
+  std::set<Slot> state;    // attributes that the methods change
+  std::set<Slot> kept;     // attributes that the user may change, so they are read at each call
+  std::set<Slot> late;     // attributes that passes may look at, but not replace by their value
+  bool wasPorted = false;  // from a GPU or from MKL-DNN, so that the source may not run or save as it is
   std::map<std::string, std::set<std::string>> callers;  // of each method that other methods call
 };
 
@@ -70,6 +75,14 @@ IValue slotValue(const Module& module, size_t slot);
 
 // The submodule that holds the attribute at a dotted path, and the attribute's name there.
 std::optional<std::pair<Module, std::string>> findAttribute(const Module& root, const std::string& path);
+
+std::optional<Module> findSubmodule(const Module& root, const std::string& path);
+
+// The attribute that a GetAttr or SetAttr node names, if its owner is known.
+std::optional<Slot> slotOf(Node* access, const Module& root);
+
+// What a constant or an attribute holds now, whether or not it can change.
+std::optional<IValue> storedValue(Value* value, const Module& root);
 
 // The instance that a chain of GetAttr from self names now.
 std::optional<Module> moduleAt(Value* value, const Module& root);

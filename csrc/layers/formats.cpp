@@ -18,9 +18,18 @@ constexpr std::array kFormats{
     NamedFormat{Precision::Float16, "float16", {WeightFormat::Float16, ActivationMode::Float}},
     NamedFormat{Precision::Table8, "table8", {WeightFormat::Table8, ActivationMode::Float}},
     NamedFormat{Precision::Table4, "table4", {WeightFormat::Table4, ActivationMode::Float}},
+    NamedFormat{Precision::PerRow, "per_row", {WeightFormat::Int8, ActivationMode::PerRow}},
+    NamedFormat{Precision::WeightOnly, "weight_only", {WeightFormat::Int8, ActivationMode::Float}},
 };
 
 }  // namespace
+
+Grid Grid::spanning(double low, double high) {
+  constexpr double kLeastScale = 1e-12;
+  low = std::min(low, 0.0);
+  const double scale = static_cast<float>(std::max((std::max(high, 0.0) - low) / kLevels, kLeastScale));
+  return {scale, std::clamp<int64_t>(std::llround(-low / scale), 0, kLevels)};
+}
 
 Format formatOf(Precision precision) {
   return std::ranges::find(kFormats, precision, &NamedFormat::precision)->format;

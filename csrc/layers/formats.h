@@ -12,6 +12,17 @@ struct Grid {
 
   double scale = 1;
   int64_t zeroPoint = 0;
+
+  // The finest one that holds this range, and zero.
+  static Grid spanning(double low, double high);
+
+  double low() const { return scale * static_cast<double>(-zeroPoint); }
+  double high() const { return scale * static_cast<double>(kLevels - zeroPoint); }
+};
+
+struct LearnedGrid {
+  Grid grid;
+  int64_t highestLevel = 0;  // below 255 if training left room for 16-bit sums
 };
 
 enum class WeightFormat {
@@ -26,6 +37,7 @@ enum class ActivationMode {
   Float,
   Static,   // on a grid from calibration
   Dynamic,  // on a grid that each call chooses for the whole tensor
+  PerRow,   // on a grid that each call chooses for each row, so that no row depends on another
 };
 
 struct Format {

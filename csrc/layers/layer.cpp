@@ -1,5 +1,6 @@
 #include "layers/layer.h"
 
+#include "ir/marks.h"
 #include "ops/guards.h"
 #include "ops/table.h"
 
@@ -63,11 +64,11 @@ Layers findLayers(Program& program, StaticValues& statics) {
       if (!isLayer(node, statics)) continue;
       LayerReport report;
       report.path = layerPath(node, statics);
-      report.method = method.name;
+      report.method = method.path();
       report.op = node->kind().toQualString();
       report.weightBytes = weightBytes(node, statics);
       report.name = plainName(report, *opOf(node));
-      generations.push_back(opOf(node)->generation);
+      generations.push_back(std::max(opOf(node)->generation, markedGeneration(node)));
       layers.push_back({node, std::move(report)});
     }
   }

@@ -16,10 +16,12 @@ struct Layer {
   bool readsInt8 = false;            // an earlier kernel shows that its inputs are float32
 
   std::optional<int64_t> outputLength = {};  // of a 1-D convolution: the mean in calibration
+  bool hasLearnedGrids = false;              // from quantization-aware training
   const Layer* mergedInto = nullptr;         // the layer whose kernel call does its work too
 
   Format format() const { return formatOf(report.precision); }
   bool has(Precision precision) const { return report.precision == precision; }
+  bool choosesRanges() const { return has(Precision::Dynamic) || has(Precision::PerRow); }  // at each call
   void decline(std::string reason);
 };
 

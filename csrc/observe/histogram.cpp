@@ -10,7 +10,6 @@ namespace {
 constexpr int64_t kRunLength = 16;  // one cache line
 constexpr int64_t kMaxRuns = 1024;
 constexpr double kGoldenRatio = 0.6180339887498949;
-constexpr double kLeastScale = 1e-12;
 
 // Counts in integers and without a branch, since which values are zero cannot be predicted.
 class Tally {
@@ -118,8 +117,7 @@ Grid Histogram::bestGrid() const {
     for (int i = 0; high > 0 && i < kCandidates; ++i) consider(from, high * std::pow(kShrink, i));
     for (int i = 0; low < 0 && i < kCandidates; ++i) consider(low * std::pow(kShrink, i), to);
   }
-  const double scale = static_cast<float>(std::max((to - from) / Grid::kLevels, kLeastScale));
-  return {scale, std::clamp<int64_t>(std::llround(-from / scale), 0, Grid::kLevels)};
+  return Grid::spanning(from, to);
 }
 
 }  // namespace jitquant

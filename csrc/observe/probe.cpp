@@ -13,45 +13,53 @@ namespace {
 struct Record {
   Histogram histogram;
   SeenValues seenValues;
-  int64_t rank;  // of the tensors that were summed by channel; negative if they differed
-  double countPerChannel;
-  std::array<double, 3> extentSums;  // weighted by that count
+  LearnedGrid learned;  // none if it has no levels
+  ChannelAxis axis;
+  bool channelsDiffer;
+  int64_t calls, spatialDims;
+  std::array<double, 3> extentSums;  // weighted by the number of values in a channel
 };
 
-void addChannelSums(const at::Tensor& values, Record& into, const at::Tensor& sums) {
-  if (values.dim() < 3 || values.dim() > 5 ||
-      (into.rank != 0 && (into.rank != values.dim() || sums.numel() != values.size(1)))) {
-    into.rank = -1;
-    return;
-  }
-  if (into.rank == 0) sums.resize_({values.size(1)}).zero_();
-  into.rank = values.dim();
-  std::vector<int64_t> others(values.dim() - 1);
-  std::iota(others.begin() + 1, others.end(), 2);
-  sums.add_(values.sum(others));
-  const auto count = static_cast<double>(values.numel() / values.size(1));
-  into.countPerChannel += count;
-  for (int64_t d = 2; d < values.dim(); ++d)
-    into.extentSums[d - 2] += count * static_cast<double>(values.size(d));
+void addChannels(const at::Tensor& values, const ChannelStats& stats, Record& into, const at::Tensor& table) {
+  const int64_t spatialDims = into.axis == ChannelAxis::Last ? 0 : values.dim() - 2;
+  into.channelsDiffer |=
+      into.calls > 0 && (into.spatialDims != spatialDims || table.size(1) != stats.channels());
+  if (into.channelsDiffer) return;
+  table.set_(into.calls++ == 0 ? stats.table() : stats.merged(ChannelStats(table)).table());
+  into.spatialDims = spatialDims;
+  for (int64_t d = 0; d < spatialDims; ++d)
+    into.extentSums[d] += stats.count() * static_cast<double>(values.size(d + 2));
 }
 
-void record(const at::Tensor& values, Record& into, const at::Tensor& sums) {
+void record(const at::Tensor& values, Record& into, const at::Tensor& table) {
   const at::NoGradGuard noGrad;
-  into.seenValues.otherDtype |= values.scalar_type() != at::kFloat;
-  if (values.scalar_type() != at::kFloat || values.numel() == 0) return;
-  const bool dense = values.is_non_overlapping_and_dense();
-  const auto [low, high] = at::aminmax(dense ? values.as_strided({values.numel()}, {1}) : values);
-  if (!std::isfinite(low.item<double>()) || !std::isfinite(high.item<double>())) {
+  const bool isPlain =
+      values.scalar_type() == at::kFloat && values.layout() == at::kStrided && !values.is_nested();
+  into.seenValues.otherDtype |= !isPlain;
+  if (!isPlain || values.numel() == 0) return;
+
+  const bool hasChannels =
+      into.axis == ChannelAxis::Last ? values.dim() > 0 : values.dim() >= 3 && values.dim() <= 5;
+  into.channelsDiffer |= !hasChannels;
+  at::Tensor finite = values;
+  auto stats = ChannelStats::of(hasChannels ? values : values.reshape({1, 1, -1}),
+                                hasChannels ? into.axis : ChannelAxis::Second);
+  if (std::isfinite(stats.table().sum().item<double>())) {
+    addChannels(values, stats, into, table);
+  } else {
     into.seenValues.nonFinite = true;
-    return record(values.masked_select(values.isfinite()), into, sums);
+    finite = values.masked_select(values.isfinite());
+    if (finite.numel() == 0) return;
+    stats = ChannelStats::of(finite.view({1, 1, -1}), ChannelAxis::Second);
   }
   into.seenValues.floats = true;
-  addChannelSums(values, into, sums);
-  into.histogram.merge(Histogram::of(values, low.item<double>(), high.item<double>()));
+  into.histogram.merge(
+      Histogram::of(finite, stats.low().min().item<double>(), stats.high().max().item<double>()));
 }
 
 void recordError(const at::Tensor& exact, const at::Tensor& rounded, double* sums) {
   const at::NoGradGuard noGrad;
+  if (!exact.is_floating_point()) return;
   const double signal = exact.norm().item<double>(), noise = (exact - rounded).norm().item<double>();
   if (!std::isfinite(signal) || !std::isfinite(noise)) return;
   sums[0] += signal * signal;
@@ -126,23 +134,35 @@ Module ProbeFactory::around(const Module& observer) {
   return found->second.deepcopy();
 }
 
-Module ProbeFactory::withHistogram() {
+Module ProbeFactory::withHistogram(ChannelAxis axis, const std::optional<LearnedGrid>& learned) {
   auto found = prototypes_.find(nullptr);
   if (found == prototypes_.end()) {
     registerRecordingOps();
     Module probe = newModule(owner_, "HistogramProbe");
     probe.register_buffer("record", at::zeros({sizeof(Record)}, at::kByte));
-    probe.register_buffer("channel_sums", at::zeros({0}, at::kDouble));
+    probe.register_buffer("channels", at::zeros({0}, at::kDouble));
     const auto graph = std::make_shared<Graph>();
     graph->addInput("self")->setType(probe.type());
     Builder builder = Builder::atEnd(graph->block());
     builder.node("jitquant::record",
-                 {graph->addInput("x"), builder.readPath("record"), builder.readPath("channel_sums")}, {});
+                 {graph->addInput("x"), builder.readPath("record"), builder.readPath("channels")}, {});
     graph->registerOutput(builder.constant(IValue()));
     addMethod(probe, {"forward", graph, schemaOf(*graph)});
     found = prototypes_.emplace(nullptr, probe).first;
   }
-  return found->second.deepcopy();
+  const Module probe = found->second.deepcopy();
+  Record& record = *static_cast<Record*>(probe.attr("record").toTensor().data_ptr());
+  record.axis = axis;
+  if (learned) {
+    record.learned = *learned;
+    record.seenValues.floats = true;
+  }
+  return probe;
+}
+
+std::optional<LearnedGrid> learnedGridOf(const Module& probe) {
+  const bool has = probe.hasattr("record") && recordOf(probe).learned.highestLevel > 0;
+  return has ? std::optional(recordOf(probe).learned) : std::nullopt;
 }
 
 SeenValues seenValuesOf(const Module& probe) {
@@ -151,13 +171,14 @@ SeenValues seenValuesOf(const Module& probe) {
           probe.attr("saw_non_finite").toBool()};
 }
 
-std::optional<ChannelMeans> channelMeansOf(const Module& probe, int64_t rank) {
-  if (!probe.hasattr("record") || recordOf(probe).rank != rank) return std::nullopt;
+std::optional<SeenChannels> seenChannelsOf(const Module& probe) {
+  if (!probe.hasattr("record") || recordOf(probe).channelsDiffer || recordOf(probe).calls == 0)
+    return std::nullopt;
   const Record& record = recordOf(probe);
-  ChannelMeans means{(probe.attr("channel_sums").toTensor() / record.countPerChannel).to(at::kFloat), {}};
-  for (int64_t d = 2; d < rank; ++d)
-    means.extent.push_back(std::llround(record.extentSums[d - 2] / record.countPerChannel));
-  return means;
+  SeenChannels seen{ChannelStats(probe.attr("channels").toTensor()), record.calls, {}};
+  for (int64_t d = 0; d < record.spatialDims; ++d)
+    seen.extent.push_back(std::llround(record.extentSums[d] / seen.stats.count()));
+  return seen;
 }
 
 double shareLostOf(const Module& probe, double scale) {
@@ -165,6 +186,7 @@ double shareLostOf(const Module& probe, double scale) {
 }
 
 Grid gridOf(const Module& probe, const std::string& path) {
+  if (const auto learned = learnedGridOf(probe)) return learned->grid;
   if (probe.hasattr("record")) return recordOf(probe).histogram.bestGrid();
   const QParams qparams = calculateQParams(probe.attr("observer").toModule(), path);
   return {qparams.scale.item<double>(), qparams.zeroPoint.item<int64_t>()};

@@ -4,6 +4,7 @@
 
 #include "ir/builder.h"
 #include "ir/program.h"
+#include "observe/channels.h"
 #include "observe/histogram.h"
 
 namespace jitquant {
@@ -14,9 +15,10 @@ struct SeenValues {
   bool nonFinite = false;
 };
 
-struct ChannelMeans {
-  at::Tensor values;
-  std::vector<int64_t> extent;  // the mean size of each dimension after the channels
+struct SeenChannels {
+  ChannelStats stats;
+  int64_t calls;
+  std::vector<int64_t> extent;  // the mean size of each dimension after the channels, if any
 };
 
 // Makes probes that share their types, in the compilation unit of `owner`.
@@ -27,7 +29,8 @@ class ProbeFactory {
   // Holds only stock ops. Has forward(x), and a copy of the observer as `observer`.
   Module around(const Module& observer);
   // Calls into this library, so it never leaves the process.
-  Module withHistogram();
+  // One with a learned grid keeps that, whatever it sees.
+  Module withHistogram(ChannelAxis axis, const std::optional<LearnedGrid>& learned);
 
  private:
   Module owner_;
@@ -36,12 +39,13 @@ class ProbeFactory {
 
 SeenValues seenValuesOf(const Module& probe);
 
-// The mean over all dimensions but the second, if the probe has a histogram and saw only this rank.
-std::optional<ChannelMeans> channelMeansOf(const Module& probe, int64_t rank);
+// Empty unless the probe has a histogram, and saw finite tensors that agree in their channels.
+std::optional<SeenChannels> seenChannelsOf(const Module& probe);
 
 // For a probe with a histogram; see Histogram::shareLost.
 double shareLostOf(const Module& probe, double scale);
 
+std::optional<LearnedGrid> learnedGridOf(const Module& probe);
 Grid gridOf(const Module& probe, const std::string& path);
 
 // A trial's table has three doubles a layer: the energy of its output, that of its error, and its switch.

@@ -46,6 +46,23 @@ std::optional<Bounds> boundsOf(Node* node, StaticValues& statics) {
   return bounds;
 }
 
+Bounds liveRangeOf(const Node* activation) {
+  static const std::map<Symbol, Bounds> kRanges{
+      {aten::silu, {.low = -10}},     {aten::silu_, {.low = -10}},     {aten::gelu, {.low = -4}},
+      {aten::gelu_, {.low = -4}},     {aten::mish, {.low = -10}},      {aten::mish_, {.low = -10}},
+      {aten::hardswish, {.low = -3}}, {aten::hardswish_, {.low = -3}}, {aten::hardsigmoid, {-3, 3}},
+      {aten::hardsigmoid_, {-3, 3}}};
+  const auto found = kRanges.find(activation->kind());
+  return found == kRanges.end() ? Bounds() : found->second;
+}
+
+bool comesFromLayer(Value* value, const std::function<bool(Node*)>& isStatic) {
+  Node* node = value->node();
+  if (isStatic(node)) return true;
+  const bool passes = hasRule(node, Rule::Exact) || hasFamily(node, Family::Clamp);
+  return passes && !node->inputs().empty() && comesFromLayer(node->input(0), isStatic);
+}
+
 Node* fusedActivation(Node* node, StaticValues& statics) {
   const Op* op = opOf(node);
   Node* user = op && op->fusesClamp ? soleUser(node->output()) : nullptr;

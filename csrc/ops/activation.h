@@ -15,6 +15,12 @@ struct Bounds {
 // The bounds of relu, relu6, hardtanh or clamp, if they are static.
 std::optional<Bounds> boundsOf(Node* node, StaticValues& statics);
 
+// Outside these bounds an activation is constant, to a few parts in ten thousand of its scale.
+Bounds liveRangeOf(const Node* activation);
+
+// Whether the value is the result of a layer that `isStatic`, with only clamps and exact ops since.
+bool comesFromLayer(Value* value, const std::function<bool(Node*)>& isStatic);
+
 // The activation that alone reads the op's output, if the op's kernel can take it in.
 Node* fusedActivation(Node* node, StaticValues& statics);
 

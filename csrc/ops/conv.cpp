@@ -1,5 +1,6 @@
 #include "ops/conv.h"
 
+#include "ir/marks.h"
 #include "ops/guards.h"
 #include "ops/table.h"
 
@@ -47,7 +48,9 @@ Value* insertConv(Builder& builder, Value* input, Node* like, const Conv& conv) 
                               conv.stride, conv.padding,   conv.dilation};
   if (conv.batched) inputs.insert(inputs.end(), {false, conv.outputPadding});
   inputs.emplace_back(conv.groups);
-  return builder.call(conv.batched ? "aten::convolution" : c10::str("aten::conv", conv.dims, "d"), inputs);
+  Value* result =
+      builder.call(conv.batched ? "aten::convolution" : c10::str("aten::conv", conv.dims, "d"), inputs);
+  return markGeneration(result, markedGeneration(like));
 }
 
 bool canBeProduct(Node* node, StaticValues& statics) {

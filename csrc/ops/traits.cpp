@@ -30,6 +30,13 @@ TraitTable buildTraits() {
   rows(Trait::RearrangesDims, {"unsqueeze", "unsqueeze_", "permute", "transpose", "reshape", "view", "unflatten"});
   rows(Trait::KeepsRank, {"layer_norm", "gelu", "relu", "dropout", "contiguous", "dequantize", "quantize_per_tensor"});
   rows(Trait::ReadsList, {"cat", "concat", "concatenate", "stack", "len", "__getitem__"});
+  rows(Trait::Reshapes, {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous", "detach"});
+  rows(Trait::Selects,
+       {"nonzero", "nonzero_numpy", "argwhere", "masked_select", "topk", "sort", "argsort", "unique_consecutive",
+        "_unique", "_unique2", "unique_dim"});
+  rows(Trait::KeepsScores,
+       {"to", "type_as", "clone", "slice", "select", "narrow", "index", "dropout", "mul", "mul_", "div", "div_",
+        "masked_fill", "masked_fill_", "mean", "adaptive_avg_pool2d", "upsample_bilinear2d", "upsample_nearest2d"});
   // clang-format on
   table.insert({{prim::ListConstruct, Trait::PassesStrides},
                 {prim::dtype, Trait::ForgetsStrides},

@@ -17,6 +17,9 @@ enum class Trait {
   ForgetsStrides,  // the layout of its result does not depend on the input's
   RearrangesDims,  // it can give a dimension of size one any stride
   KeepsRank,       // its result has as many dimensions as its first input
+  Reshapes,        // it keeps its input's values in their order
+  Selects,         // the number or the order of its results depends on the values that it reads
+  KeepsScores,     // given scores for classes, it gives scores
   ReadsList,       // it reads a list of tensors, and keeps no hold on it
 };
 

@@ -5,6 +5,7 @@
 #include "pipeline/prepared_format.h"
 #include "pipeline/report.h"
 #include "pipeline/stages.h"
+#include "quant/equalize.h"
 #include "quant/place.h"
 #include "quant/plan.h"
 #include "transforms/branches.h"
@@ -21,10 +22,10 @@ constexpr const char* kNotCalibrated =
 
 // Returns the attributes among the names, which the methods must then read at each call.
 std::vector<std::string> preserve(Program& program, const std::vector<std::string>& names,
-                                  Warnings& warnings) {
+                                  const std::vector<std::string>& callable, Warnings& warnings) {
   std::vector<std::string> attributes;
   for (const std::string& name : names) {
-    if (program.source.find_method(name)) continue;
+    if (program.source.find_method(name) || std::ranges::count(callable, name) > 0) continue;
     const auto found = findAttribute(program.source, name);
     if (!found)
       fail("preserved_attrs has '", name, "', which is neither a method nor an attribute of the module");
@@ -47,7 +48,8 @@ std::vector<std::string> preserve(Program& program, const std::vector<std::strin
 void dropMethods(Program& program, const std::vector<std::string>& names,
                  const std::vector<std::string>& preserved) {
   std::erase_if(program.methods, [&](const Method& method) {
-    return std::ranges::count(names, method.name) > 0 && std::ranges::count(preserved, method.name) == 0;
+    return method.owner.empty() && std::ranges::count(names, method.name) > 0 &&
+           std::ranges::count(preserved, method.name) == 0;
   });
 }
 
@@ -84,9 +86,14 @@ struct Conversion {
       : backend(backend),
         bookkeeping(bookkeepingOf(prepared)),
         settings(settingsIn(bookkeeping)),
-        program(prepared) {
-    assembly = {.extraAttributes = preserve(program, options.preserved, warnings),
+        interface(interfaceIn(bookkeeping)),
+        program(prepared, interface.callable) {
+    assembly = {.extraAttributes = preserve(program, options.preserved, interface.callable, warnings),
+                .keepConstants = settings.isTuned(),
                 .overrides = initialStateOf(prepared)};
+    Warnings ignored;
+    for (const auto& paths : {interface.readable, preserve(program, interface.settable, {}, ignored)})
+      assembly.extraAttributes.insert(assembly.extraAttributes.end(), paths.begin(), paths.end());
     dropMethods(program, privateHelpersOf(bookkeeping), options.preserved);
     layers = recoverLayers(program, bookkeeping);
     statics.emplace(program);
@@ -108,7 +115,7 @@ struct Conversion {
     const Placement placement = placeQuantDequant(program, layers, settings, backend, source, *statics);
     if (!debug) {
       lowerLayers(program, layers, placement, backend, tuned ? Lowering::Tuned : Lowering::Plain, *statics);
-      foldConstants(program);
+      foldConstants(program, assembly.extraAttributes);
     }
     return withReport(program, layers, assembly);
   }
@@ -116,6 +123,7 @@ struct Conversion {
   const Backend& backend;
   Module bookkeeping;
   Settings settings;
+  Interface interface;
   Program program;
   AssembleOptions assembly;
   Layers layers;
@@ -148,7 +156,7 @@ Module convertFromTorch(const Module& prepared, QuantType type, const ConvertOpt
   if (type == QuantType::Static) requireSomeData(prepared);
   const TorchBackend backend = TorchBackend::current();
   Program program(withPairsForObservers(prepared, type, backend, warnings));
-  const auto attributes = preserve(program, options.preserved, warnings);
+  const auto attributes = preserve(program, options.preserved, {}, warnings);
   std::vector<std::string> helpers;
   for (const Method& method : program.methods) {
     if (method.kind == Method::Kind::Plain && isPrivateName(method.name)) helpers.push_back(method.name);
@@ -160,7 +168,7 @@ Module convertFromTorch(const Module& prepared, QuantType type, const ConvertOpt
   const Placement placement = adoptPairs(program, layers, backend, statics);
   if (!options.debug) {
     lowerLayers(program, layers, placement, backend, Lowering::Plain, statics);
-    foldConstants(program);
+    foldConstants(program, {});
   }
   return withReport(program, layers, {.extraAttributes = attributes, .shareTensors = true});
 }
@@ -207,19 +215,23 @@ Trial makeTrial(const Module& prepared, const Choices& choices, const Backend& b
   Warnings ignored;
   Conversion conversion(prepared, {}, backend, ignored);
   conversion.decide(choices);
-  Trial trial{{}, {}, at::zeros({std::ssize(conversion.layers), kTrialColumns}, at::kDouble)};
+  Trial trial{{},
+              laddersOf(conversion.layers, conversion.settings, backend, *conversion.calibration,
+                        *conversion.statics),
+              at::zeros({std::ssize(conversion.layers), kTrialColumns}, at::kDouble)};
   std::unordered_map<Graph*, Value*> tables;
-  for (Layer& layer : conversion.layers) {
-    if (layer.has(Precision::Float) || hasRule(layer.node, Rule::Scalar)) continue;
+  std::unordered_map<std::string, Layer*> byName;
+  for (Layer& layer : conversion.layers) byName[layer.report.name] = &layer;
+  for (int64_t row = 0; row < std::ssize(trial.layers); ++row) {
+    Layer& layer = *byName.at(trial.layers[row].layer);
     Graph* graph = layer.node->owningGraph();
     Value*& table = tables[graph];
     if (!table) table = Builder::before(graph->nodes().front()).constant(trial.table);
-    const auto row = std::ssize(trial.layers);
-    trial.layers.push_back(layer.report.name);
     Builder builder = Builder::before(layer.node);
+    const auto asRead = asReadersSeeIt(layer, *conversion.statics);
     branchOn(insertSwitch(builder, table, row), layer, *conversion.statics,
              [&](Builder& arm, Value* exact, Value* rounded) {
-               insertErrorRecord(arm, exact, rounded, table, row);
+               insertErrorRecord(arm, asRead(arm, exact), asRead(arm, rounded), table, row);
              });
   }
   conversion.assembly.shareTensors = true;

@@ -5,6 +5,7 @@
 #include "ir/assemble.h"
 #include "ir/builder.h"
 #include "ops/table.h"
+#include "pipeline/interface.h"
 #include "transforms/canonical/canonicalize.h"
 #include "transforms/flatten.h"
 #include "transforms/fold.h"
@@ -16,6 +17,7 @@ struct Folded {
   Use use;
   std::string owner;
   at::Tensor value;
+  std::string self;  // the path of the module whose method has the use
 };
 
 std::vector<Folded> computedConvOperands(Program& program) {
@@ -30,19 +32,20 @@ std::vector<Folded> computedConvOperands(Program& program) {
         const auto value = node->input(input)->node()->inputs().size() > 1
                                ? statics.tensor(node->input(input))
                                : std::nullopt;
-        if (value) operands.push_back({{node, input}, ownerPathOf(node->input(1)), *value});
+        if (value) operands.push_back({{node, input}, ownerPathOf(node->input(1)), *value, method.owner});
       }
     }
   }
   return operands;
 }
 
-std::set<Slot> slotsRead(const Program& program, const Module& root) {
+std::set<Slot> slotsRead(const Program& program, const Module& result) {
   std::set<Slot> slots;
   for (const Method& method : program.methods) {
+    const Module root = *findSubmodule(result, method.owner);
     for (Node* node : allNodes(*method.graph)) {
-      const auto owner = node->kind() == prim::GetAttr ? moduleAt(node->input(), root) : std::nullopt;
-      if (owner) slots.emplace(owner->_ivalue().get(), node->s(attr::name));
+      if (const auto slot = node->kind() == prim::GetAttr ? slotOf(node, root) : std::nullopt)
+        slots.insert(*slot);
     }
   }
   return slots;
@@ -51,7 +54,7 @@ std::set<Slot> slotsRead(const Program& program, const Module& root) {
 }  // namespace
 
 Module fuseConvBatchNorm(const Module& module, Warnings& warnings) {
-  Program program(module);
+  Program program(module, callableSubmodules(module, {}));
   flatten(program, warnings);
   const std::vector<Folded> operands = computedConvOperands(program);
   // With stand-ins for the operands, what is still read shows which attributes can be written over.
@@ -62,9 +65,10 @@ Module fuseConvBatchNorm(const Module& module, Warnings& warnings) {
 
   const Module result = assemble(program, {.keepTree = true});
   std::set<Slot> taken = slotsRead(program, result);
-  for (const auto& [use, path, value] : operands) {
-    const auto found = findAttribute(result, path);
-    Module owner = found ? found->first.attr(found->second).toModule() : result;
+  for (const auto& [use, ownerPath, value, self] : operands) {
+    const bool isBelow = self.empty() || ownerPath.starts_with(self + ".");
+    const std::string path = isBelow && findSubmodule(result, ownerPath) ? ownerPath : self;
+    Module owner = *findSubmodule(result, path);
     std::string name = use.offset == 1 ? "weight" : "bias";
     const auto isFree = [&] {
       const TypePtr type = owner.type()->findAttribute(name);
@@ -78,7 +82,7 @@ Module fuseConvBatchNorm(const Module& module, Warnings& warnings) {
       owner.register_parameter(name, value, /*is_buffer=*/false);
     }
     Builder builder = Builder::before(use.user);
-    Value* read = builder.readPath(joinPath(found ? path : "", name));
+    Value* read = builder.readPath(joinPath(path, name).substr(self.empty() ? 0 : self.size() + 1));
     use.user->replaceInput(
         use.offset, use.offset == 1 && !isTensor(read) ? builder.call("prim::unchecked_cast", {read}) : read);
   }

@@ -4,11 +4,18 @@
 
 #include <jitquant/jitquant.h>
 
-#include "backend/backend.h"
+#include "quant/ladders.h"
 
 namespace jitquant {
 
-Module prepareTuned(const Module& module, Mode mode, const Choices& choices, const Backend& backend,
+struct TunedOptions {
+  Mode mode = Mode::Auto;
+  Choices choices = {};
+  std::vector<std::string> keep = {};  // submodules that stay callable, and attributes that stay settable
+  bool hasInputs = true;               // if not, Auto is Dynamic unless the model has learned its ranges
+};
+
+Module prepareTuned(const Module& module, const TunedOptions& options, const Backend& backend,
                     Warnings& warnings);
 
 // `prepared` is from one of our own prepare functions.
@@ -28,7 +35,7 @@ struct Trial {
   std::vector<std::pair<double, double>> energies() const;
 
   Module module;
-  std::vector<std::string> layers;
+  std::vector<Ladder> layers;
   at::Tensor table;  // a row for each layer; see kTrialColumns
 };
 

@@ -2,7 +2,9 @@
 #include "backend/torch/torch_backend.h"
 #include "ir/assemble.h"
 #include "ir/execution.h"
+#include "ops/activation.h"
 #include "ops/table.h"
+#include "pipeline/interface.h"
 #include "pipeline/pipeline.h"
 #include "pipeline/prepared_format.h"
 #include "pipeline/stages.h"
@@ -52,25 +54,51 @@ void adaptShapes(Program& program, const Backend& backend) {
   }
 }
 
-Module prepareWith(const Module& module, const Settings& settings, const Choices& choices,
+void markLearnedLayers(Layers& layers, const LearnedGrids& learned, StaticValues& statics) {
+  for (Layer& layer : layers) {
+    const std::vector<Use> inputs = activationUses(layer.node);
+    const auto isLearned = [&](const Use& use) { return learned.of(valueOf(use)).has_value(); };
+    layer.hasLearnedGrids = !inputs.empty() && std::ranges::all_of(inputs, isLearned) &&
+                            learned.of(fusedOutput(layer.node, statics));
+  }
+}
+
+Module prepareWith(const Module& module, Settings settings, const TunedOptions& options,
                    const Backend& backend, bool shareWeights, Warnings& warnings) {
-  Program program(module);
+  Interface interface{callableSubmodules(module, options.keep), {}, {}};
+  Program program(module, interface.callable);
   if (!shareWeights) program.late = rootSettings(module);
-  takeIn(program, warnings);
+  for (const std::string& path : options.keep) {
+    if (findSubmodule(module, path)) continue;
+    const auto [owner, name] = *findAttribute(module, path);
+    program.kept.emplace(owner._ivalue().get(), name);
+    interface.settable.push_back(path);
+  }
+  const LearnedGrids learned = takeIn(program, warnings);
+  if (!options.hasInputs && learned.empty()) settings.mode = Mode::Dynamic;
   if (settings.isTuned() && settings.mode != Mode::Dynamic) adaptShapes(program, backend);
+
   StaticValues statics(program);
   Layers layers = findLayers(program, statics);
-  requireLayersNamed(choices, layers);
+  requireLayersNamed(options.choices, layers);
   assignSchemes(layers, settings);
+  if (settings.isTuned()) {
+    interface.readable = readableAttributes(program, layers, statics);
+    markLearnedLayers(layers, learned, statics);
+  }
   if (settings.mode != Mode::Dynamic) foldComputedWeights(program, layers, statics);
-  plan(program, layers, settings, choices, backend, nullptr, statics);
+  plan(program, layers, settings, options.choices, backend, nullptr, statics);
   warnOfSaturation(layers, settings, backend, warnings);
 
-  Module prepared = assemble(program, {.keepTree = true, .shareTensors = shareWeights});
-  Module bookkeeping = attachBookkeeping(prepared, program, settings);
-  insertProbes(program, layers, settings, statics, bookkeeping, kBookkeeping);
+  Module prepared = assemble(
+      program, {.keepTree = true, .keepConstants = settings.isTuned(), .shareTensors = shareWeights});
+  Module bookkeeping = attachBookkeeping(prepared, program, settings, interface);
+  insertProbes(program, layers, settings, learned, statics, bookkeeping, kBookkeeping);
   markLayers(bookkeeping, layers);
-  if (shareWeights && (settings.isTuned() || settings.mode == Mode::Static)) runPlainly(prepared);
+  if (shareWeights && (settings.isTuned() || settings.mode == Mode::Static)) {
+    runPlainly(prepared);
+    for (const std::string& path : interface.callable) runPlainly(*findSubmodule(prepared, path));
+  }
   return prepared;
 }
 
@@ -83,12 +111,12 @@ Module prepare(const Module& module, const QConfigs& qconfigs, QuantType type, W
 }
 
 Module prepareTuned(const Module& module, Mode mode, const Choices& choices, Warnings& warnings) {
-  return prepareTuned(module, mode, choices, TorchBackend::current(), warnings);
+  return prepareTuned(module, {mode, choices}, TorchBackend::current(), warnings);
 }
 
-Module prepareTuned(const Module& module, Mode mode, const Choices& choices, const Backend& backend,
+Module prepareTuned(const Module& module, const TunedOptions& options, const Backend& backend,
                     Warnings& warnings) {
-  return prepareWith(module, tunedSettings(mode), choices, backend, true, warnings);
+  return prepareWith(module, tunedSettings(options.mode), options, backend, true, warnings);
 }
 
 }  // namespace jitquant

@@ -4,6 +4,7 @@
 #include "ir/builder.h"
 #include "ir/copy.h"
 #include "ops/table.h"
+#include "quant/calibration.h"
 #include "transforms/flatten.h"
 
 namespace jitquant {
@@ -45,7 +46,8 @@ bool isInBookkeeping(Value* value) {
 
 }  // namespace
 
-Module attachBookkeeping(Module& prepared, const Program& program, const Settings& settings) {
+Module attachBookkeeping(Module& prepared, const Program& program, const Settings& settings,
+                         const Interface& interface) {
   Module bookkeeping = newModule(prepared, "Calibration");
   store(bookkeeping, "version", kPreparedVersion);
   store(bookkeeping, "mode", static_cast<int64_t>(settings.mode));
@@ -56,6 +58,9 @@ Module attachBookkeeping(Module& prepared, const Program& program, const Setting
     bookkeeping.register_module(c10::str("weight_", i), settings.schemes[i].observers->weight.deepcopy());
   }
   storeState(bookkeeping, program);
+  store(bookkeeping, "callable", interface.callable);
+  store(bookkeeping, "readable", interface.readable);
+  store(bookkeeping, "settable", interface.settable);
   Strings helpers;
   std::ranges::copy_if(std::views::keys(program.callers), std::back_inserter(helpers), isPrivateName);
   store(bookkeeping, "private_helpers", helpers);
@@ -63,6 +68,10 @@ Module attachBookkeeping(Module& prepared, const Program& program, const Setting
   store(bookkeeping, "was_called", false);
   bookkeeping.define("def note_call(self) -> None:\n    self.was_called = True\n");
   prepared.register_module(kBookkeeping, bookkeeping);
+  for (const std::string& path : interface.callable) {
+    Module owner = *findSubmodule(prepared, path);
+    if (!owner.hasattr(kBookkeeping)) owner.register_module(kBookkeeping, bookkeeping);
+  }
   for (const Method& method : program.methods) {
     if (method.name.starts_with("__")) continue;
     Builder builder = Builder::after(method.graph->param_node());
@@ -83,6 +92,9 @@ void markLayers(Module& bookkeeping, const Layers& layers) {
   }
   store(bookkeeping, "layer_texts", texts);
   store(bookkeeping, "layer_numbers", numbers);
+  Ints learned;
+  for (const Layer& layer : layers) learned.push_back(layer.hasLearnedGrids);
+  store(bookkeeping, "layers_learned", learned);
 }
 
 Module bookkeepingOf(const Module& prepared) {
@@ -92,6 +104,12 @@ Module bookkeepingOf(const Module& prepared) {
          " by a newer jitquant; this one reads up to version ", kPreparedVersion);
   }
   return bookkeeping;
+}
+
+Interface interfaceIn(const Module& bookkeeping) {
+  if (!bookkeeping.hasattr("callable")) return {};  // optional in the format
+  return {load<Strings>(bookkeeping, "callable"), load<Strings>(bookkeeping, "readable"),
+          load<Strings>(bookkeeping, "settable")};
 }
 
 Settings settingsIn(const Module& bookkeeping) {
@@ -125,6 +143,30 @@ Strings privateHelpersOf(const Module& bookkeeping) {
   return load<Strings>(bookkeeping, "private_helpers");
 }
 
+void carryCalibration(const Module& earlier, const Module& later) {
+  const auto probesByLayer = [](const Module& bookkeeping) {
+    const auto texts = load<std::vector<Strings>>(bookkeeping, "layer_texts");
+    const auto numbers = load<std::vector<Ints>>(bookkeeping, "layer_numbers");
+    std::map<std::string, Ints> probes;
+    for (size_t i = 0; i < texts.size(); ++i)
+      probes[texts[i][0]] = {numbers[i].begin() + 2, numbers[i].end()};
+    return probes;
+  };
+  const Module from = bookkeepingOf(earlier), to = bookkeepingOf(later);
+  auto seen = probesByLayer(from);
+  for (const auto& [name, probes] : probesByLayer(to)) {
+    for (size_t i = 0; probes.size() == seen[name].size() && i < probes.size(); ++i) {
+      Module probe = to.attr(probeName(probes[i])).toModule();
+      for (const auto& buffer : from.attr(probeName(seen[name][i])).toModule().named_buffers())
+        probe.setattr(buffer.name, buffer.value.clone());
+    }
+  }
+  for (const std::string& path : load<Strings>(from, "state_paths")) {
+    const auto [owner, name] = *findAttribute(earlier, path);
+    findAttribute(later, path)->first.setattr(name, owner.attr(name));
+  }
+}
+
 Layers recoverLayers(Program& program, const Module& bookkeeping) {
   std::map<std::pair<const Graph*, size_t>, int64_t> numbersByResult;
   for (Method& method : program.methods) {
@@ -143,6 +185,7 @@ Layers recoverLayers(Program& program, const Module& bookkeeping) {
 
   const auto texts = load<std::vector<Strings>>(bookkeeping, "layer_texts");
   const auto numbers = load<std::vector<Ints>>(bookkeeping, "layer_numbers");
+  const Ints learned = bookkeeping.attr("layers_learned", Ints(texts.size())).toIntVector();
   std::map<int64_t, Layer> layers;
   for (const Method& method : program.methods) {
     for (Node* node : allNodes(*method.graph)) {
@@ -151,9 +194,10 @@ Layers recoverLayers(Program& program, const Module& bookkeeping) {
       if (marked == numbersByResult.end()) continue;
       const int64_t i = marked->second;
       node->setScope(scopeFor(texts.at(i)[1]));
-      const LayerReport report{texts[i][0],      texts[i][1], method.name, texts[i][2],
-                               Precision::Float, "",          "",          numbers[i][0]};
+      const LayerReport report{texts[i][0], texts[i][1], method.path(), texts[i][2], Precision::Float,
+                               "",          "",          numbers[i][0]};
       layers[i] = {node, report, numbers[i][1], {numbers[i].begin() + 2, numbers[i].end()}};
+      layers[i].hasLearnedGrids = learned[i] != 0;
     }
   }
   const auto ordered = std::views::values(layers);

@@ -26,23 +26,16 @@ void requireFloatOps(const Program& program) {
 
 }  // namespace
 
-void takeIn(Program& program, Warnings& warnings) {
+LearnedGrids takeIn(Program& program, Warnings& warnings) {
   if (program.source.hasattr(kBookkeeping) || hasTorchObservers(program.source)) {
     fail("the module is already prepared: pass it to convert_jit, or start from the float module");
   }
   flatten(program, warnings);
   verifyFlat(program);
   requireFloatOps(program);
-  canonicalize(program);
+  LearnedGrids learned = canonicalize(program);
   verifyCanonical(program);
-  for (const Method& method : program.methods) {
-    for (Node* node : allNodes(*method.graph)) {
-      if (!is(node, "aten::_nested_tensor_from_mask")) continue;
-      warnings.push_back(describePath(pathOf(node)) +
-                         " was traced with nested tensors, which the int8 kernels do not take, so its "
-                         "layers stay in float; script it, or trace it with enable_nested_tensor=False");
-    }
-  }
+  return learned;
 }
 
 void warnOfSaturation(const Layers& layers, const Settings& settings, const Backend& backend,

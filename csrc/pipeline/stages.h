@@ -3,11 +3,12 @@
 
 #include "backend/backend.h"
 #include "quant/settings.h"
+#include "transforms/canonical/learned_grids.h"
 
 namespace jitquant {
 
 // Refuses what is not a float module. Flattens and canonicalizes the rest.
-void takeIn(Program& program, Warnings& warnings);
+LearnedGrids takeIn(Program& program, Warnings& warnings);
 
 // Warns of qconfigs that give activations and weights all 8 bits, if the backend's sums can saturate.
 void warnOfSaturation(const Layers& layers, const Settings& settings, const Backend& backend,

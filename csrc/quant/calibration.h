@@ -3,15 +3,17 @@
 
 #include "observe/probe.h"
 #include "quant/settings.h"
+#include "transforms/canonical/learned_grids.h"
 
 namespace jitquant {
 
 std::string probeName(int64_t probe);
 
-// Calls a probe on each activation that a static layer reads or writes. `bookkeeping` is the root's attribute
+// Calls a probe on each activation that a static layer reads or writes and, with our own statistics, on the
+// input of each linear or recurrent layer. `bookkeeping` is the root's attribute
 // `name`. A method that forward calls shares forward's probes, so that running forward calibrates both.
-void insertProbes(Program& program, Layers& layers, const Settings& settings, StaticValues& statics,
-                  Module& bookkeeping, const std::string& name);
+void insertProbes(Program& program, Layers& layers, const Settings& settings, const LearnedGrids& learned,
+                  StaticValues& statics, Module& bookkeeping, const std::string& name);
 
 // What the probes have seen.
 class Calibration {
@@ -19,15 +21,32 @@ class Calibration {
   Calibration(Module bookkeeping, const Layers& layers);
 
   SeenValues seenValues(int64_t probe) const;
-  std::optional<ChannelMeans> channelMeans(int64_t probe, int64_t rank) const;
+  // Empty unless the tensors had this many dimensions after their channels.
+  std::optional<SeenChannels> channels(int64_t probe, int64_t spatialDims) const;
   std::optional<int64_t> outputLength(const Layer& layer) const;  // the mean, for a 1-D convolution
+  std::optional<LearnedGrid> learnedGrid(int64_t probe) const;
+  bool hasReached(const Layer& layer) const;
   Grid grid(int64_t probe);
   double shareLost(int64_t probe);
 
+  // A probe that stands for the values of another after a transform, which gives their channels and grid.
+  int64_t derive(int64_t probe, SeenChannels channels, Grid grid);
+
  private:
+  struct Derived {
+    int64_t from;
+    SeenChannels channels;
+  };
+
+  Module moduleOf(int64_t probe) const;
+
+  std::vector<Derived> derived_;  // the probes -1, -2 and so on
   Module bookkeeping_;
   std::unordered_map<int64_t, std::string> paths_;
   std::unordered_map<int64_t, Grid> grids_;
 };
+
+// A weighted layer that calibration never reached takes the probes of the same layer in another method.
+void borrowProbes(Layers& layers, const Calibration& calibration, StaticValues& statics);
 
 }  // namespace jitquant

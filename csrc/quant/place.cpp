@@ -3,31 +3,39 @@
 #include "ops/table.h"
 #include "quant/flow.h"
 #include "quant/propagate.h"
+#include "quant/rows.h"
 #include "quant/scalars.h"
 #include "quant/weights.h"
 
 namespace jitquant {
 namespace {
 
+// The weights that one method uses in several static layers, on inputs that may have nothing in common.
+std::set<size_t> reusedWeights(const Layers& layers, StaticValues& statics) {
+  std::set<std::pair<std::string, size_t>> used;
+  std::set<size_t> reused;
+  for (const Layer& layer : layers) {
+    if (!layer.has(Precision::Static) || !hasRule(layer.node, Rule::Weighted)) continue;
+    const size_t weight = *statics.identity(layer.node->input(1));
+    if (!used.emplace(layer.report.method, weight).second) reused.insert(weight);
+  }
+  return reused;
+}
+
 class Placer {
  public:
-  Placer(Graph& graph, Layers& layers, const Settings& settings, const Backend& backend, QParamSource& source,
-         StaticValues& statics)
+  Placer(Graph& graph, Layers& layers, const std::set<size_t>& reused, const Settings& settings,
+         const Backend& backend, QParamSource& source, StaticValues& statics)
       : graph_(graph),
         layers_(layersByNode(layers)),
+        reusedWeights_(reused),
         settings_(settings),
         backend_(backend),
         source_(source),
         statics_(statics),
         aliasing_(graph),
         flow_(layers_, backend, statics, aliasing_),
-        propagator_(backend, statics, aliasing_) {
-    for (const Layer& layer : layers) {
-      if (layer.has(Precision::Static) && layer.node->owningGraph() == &graph &&
-          hasRule(layer.node, Rule::Weighted))
-        ++weightUsers_[*statics.identity(layer.node->input(1))];
-    }
-  }
+        propagator_(backend, statics, aliasing_) {}
 
   std::vector<PlacedOp> run() {
     visit(graph_.block());
@@ -84,18 +92,27 @@ class Placer {
     if (layer.format().activations == ActivationMode::Static) return placeStatic(layer, scheme);
 
     Node* node = layer.node;
-    const WeightLimits limits = backend_.weightLimits(node, statics_);
+    const WeightLimits limits =
+        layer.has(Precision::WeightOnly) ? WeightLimits() : backend_.weightLimits(node, statics_);
     PlacedOp placed{node, &layer, layer.format()};
+    placed.weights = roundWeights(layer, scheme, {.sevenBits = limits.sevenBits, .oneScale = limits.oneScale},
+                                  source_, statics_);
+    if (placed.format.activations == ActivationMode::PerRow)
+      stretchRows(node, rowSumsOf(placed.weights[0]), statics_);
     for (const Use& use : activationUses(node)) placed.inputs.push_back(valueOf(use));
-    if (placed.format.activations == ActivationMode::Dynamic) {
+    if (layer.choosesRanges()) {
       Builder builder = Builder::before(node);
       placed.reducesRange = builder.constant(!limits.sevenBits && !scheme.weight.sevenBits);
       node->replaceInput(
           0, insertTriple(builder, node->input(0), placed.reducesRange, builder.constant(at::kQUInt8)));
     }
-    placed.weights = roundWeights(layer, scheme, {.sevenBits = limits.sevenBits, .oneScale = limits.oneScale},
-                                  source_, statics_);
     placed_.push_back(std::move(placed));
+  }
+
+  const at::Tensor& rowSumsOf(const RoundedWeight& weight) {
+    at::Tensor& sums = rowSums_[*statics_.identity(weight.quantized)];
+    if (!sums.defined()) sums = statics_.tensor(weight.quantized)->dequantize().sum(1);
+    return sums;
   }
 
   void placeScalar(Layer& layer) {
@@ -154,7 +171,7 @@ class Placer {
 
   WeightNeeds needsOf(Node* node, const Scheme& scheme) {
     Node* origin = gridOrigin(dequantizedFrom(node->input(0)));
-    const bool owns = weightUsers_[*statics_.identity(node->input(1))] == 1;
+    const bool owns = !reusedWeights_.contains(*statics_.identity(node->input(1)));
     const bool oneScale = backend_.weightLimits(node, statics_).oneScale;
     if (!origin) return {.ownsWeight = owns, .oneScale = oneScale};
     // A scale that is known only on the device would give a shared weight one packing for each use.
@@ -165,6 +182,7 @@ class Placer {
 
   Graph& graph_;
   std::unordered_map<Node*, Layer*> layers_;
+  const std::set<size_t>& reusedWeights_;
   const Settings& settings_;
   const Backend& backend_;
   QParamSource& source_;
@@ -175,7 +193,7 @@ class Placer {
   std::vector<PlacedOp> placed_;
   std::map<std::pair<size_t, int64_t>, Value*> pairs_;
   std::unordered_set<Node*> sevenBitGrids_;
-  std::unordered_map<size_t, int> weightUsers_;
+  std::unordered_map<size_t, at::Tensor> rowSums_;
 };
 
 }  // namespace
@@ -183,12 +201,14 @@ class Placer {
 Placement placeQuantDequant(Program& program, Layers& layers, const Settings& settings,
                             const Backend& backend, QParamSource& source, StaticValues& statics) {
   Placement placement;
+  const std::set<size_t> reused = reusedWeights(layers, statics);
   for (Method& method : program.methods) {
     const auto isHere = [&](const Layer& layer) {
-      return layer.report.method == method.name && !layer.has(Precision::Float);
+      return layer.report.method == method.path() && !layer.has(Precision::Float);
     };
     if (std::ranges::any_of(layers, isHere))
-      placement[method.graph.get()] = Placer(*method.graph, layers, settings, backend, source, statics).run();
+      placement[method.graph.get()] =
+          Placer(*method.graph, layers, reused, settings, backend, source, statics).run();
   }
   return placement;
 }

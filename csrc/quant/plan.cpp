@@ -2,9 +2,12 @@
 
 #include "ops/activation.h"
 #include "ops/conv.h"
+#include "ops/gradients.h"
 #include "ops/table.h"
+#include "quant/equalize.h"
 #include "quant/flow.h"
 #include "quant/precision.h"
+#include "quant/smooth.h"
 #include "quant/verify.h"
 
 namespace jitquant {
@@ -29,10 +32,8 @@ Reason checkCalibration(const Layer& layer, Calibration& calibration) {
 }
 
 // Spectra and the like span many orders of magnitude. Their small values matter, though no SQNR shows it.
-Reason checkSpread(const Layer& layer, Calibration& calibration) {
-  const bool fits = std::ranges::all_of(
-      layer.probes, [&](int64_t probe) { return calibration.shareLost(probe) <= kMostShareLost; });
-  return fits ? Reason() : "its values span too wide a range: 8 bits would round most of them to zero";
+bool spansTooMuch(int64_t probe, Calibration& calibration) {
+  return calibration.shareLost(probe) > kMostShareLost;
 }
 
 // Ops without a weight gain only by saving round trips, so they follow the tensors around them.
@@ -128,7 +129,8 @@ class WeightlessPlanner {
                                       : Reason();
     }
     const bool pays = source == Source::Int8 && flow_.isWanted(output);
-    const bool optional = settings_.isTuned() && !choices_.contains(layer.report.name);
+    const bool optional =
+        settings_.isTuned() && !layer.hasLearnedGrids && !choices_.contains(layer.report.name);
     return pays || !optional ? Reason()
                              : "it does not stand between int8 layers, so int8 would cost more than it saves";
   }
@@ -152,26 +154,89 @@ class WeightlessPlanner {
   std::unordered_map<Value*, Source> sources_;
 };
 
+void planStatic(Layer& layer, bool isOpen, const Backend& backend, Calibration& calibration,
+                StaticValues& statics) {
+  if (const Reason reason = checkCalibration(layer, calibration)) return layer.decline(*reason);
+  if (!isOpen || layer.hasLearnedGrids) return;
+  layer.report.precision = backend.fastest(layer, statics).precision;  // now that its length is known
+  const bool inputIsWide = spansTooMuch(layer.probes.front(), calibration);
+  // Rounded weights would leak a spectrum's peaks into its valleys, and a short layer reads each weight only
+  // once.
+  if (spansTooMuch(layer.probes.back(), calibration) || (inputIsWide && !layer.has(Precision::Static)))
+    return layer.decline("its values span too wide a range: 8 bits would round most of them to zero");
+  if (inputIsWide) layer.report.precision = Precision::WeightOnly;
+}
+
+std::unordered_set<Node*> differentiatedNodes(const Program& program) {
+  std::unordered_set<Node*> nodes;
+  for (const Method& method : program.methods)
+    nodes.merge(differentiatedNodes(*method.graph, Aliasing(*method.graph)));
+  return nodes;
+}
+
+// These layers have no ranges to use. They still get 8-bit weights if a float copy would stay in the file for
+// their sake alone, or if `inAnyUncalledMethod` and calibration reached nothing of their method.
+void storeWeightsOnly(const std::vector<Layer*>& withoutRanges, const Layers& layers,
+                      const std::set<std::string>& calledMethods, bool inAnyUncalledMethod,
+                      StaticValues& statics) {
+  std::map<size_t, std::set<std::string>> quantizingMethods;
+  for (const Layer& layer : layers) {
+    if (!layer.has(Precision::Float) && hasRule(layer.node, Rule::Weighted))
+      quantizingMethods[*statics.identity(valueOf(weightUses(layer.node)[0]))].insert(layer.report.method);
+  }
+  for (Layer* layer : withoutRanges) {
+    const std::string& method = layer->report.method;
+    const std::set<std::string>& methods = quantizingMethods[*statics.identity(layer->node->input(1))];
+    const bool isShared = methods.size() > methods.count(method);
+    if (!isShared && !(inAnyUncalledMethod && !calledMethods.contains(method))) continue;
+    layer->report.precision = Precision::WeightOnly;
+    layer->report.reason.clear();
+  }
+}
+
 }  // namespace
 
 void plan(Program& program, Layers& layers, const Settings& settings, const Choices& choices,
           const Backend& backend, Calibration* calibration, StaticValues& statics) {
+  std::set<std::string> calledMethods;
+  if (calibration) {
+    for (const Layer& layer : layers) {
+      if (calibration->hasReached(layer)) calledMethods.insert(layer.report.method);
+    }
+    borrowProbes(layers, *calibration, statics);
+  }
+  const std::unordered_set<Node*> differentiated = differentiatedNodes(program);
+  const auto isOpen = [&](const Layer& layer) {
+    return settings.mode == Mode::Auto && !choices.contains(layer.report.name);
+  };
+  std::vector<Layer*> withoutRanges;
   for (Layer& layer : layers) {
+    if (differentiated.contains(layer.node)) {
+      layer.decline("the model takes gradients through it, and int8 kernels have no derivative");
+      continue;
+    }
     const auto choice = choices.find(layer.report.name);
     choosePrecision(layer, settings, choice == choices.end() ? nullptr : &choice->second, backend, statics);
     if (!calibration) continue;
     if (settings.isTuned() && canBeProduct(layer.node, statics))
       layer.outputLength = calibration->outputLength(layer);
-    if (!layer.has(Precision::Static) || !hasRule(layer.node, Rule::Weighted)) continue;
-    Reason reason = checkCalibration(layer, *calibration);
-    const bool isOpen = settings.mode == Mode::Auto && choice == choices.end();
-    if (!reason && isOpen) reason = checkSpread(layer, *calibration);
-    if (reason) {
-      layer.decline(*reason);
-    } else if (isOpen) {  // now that its length is known
-      layer.report.precision = backend.fastest(layer, statics).precision;
+    // One range for a whole tensor cannot be chosen if a row has NaN.
+    const bool seesNaN = !layer.probes.empty() && calibration->seenValues(layer.probes[0]).nonFinite;
+    if (seesNaN && settings.isTuned() && choice == choices.end() && layer.has(Precision::Dynamic)) {
+      const Choice safer{opOf(layer.node)->isRecurrent() ? Precision::WeightOnly : Precision::PerRow};
+      choosePrecision(layer, settings, &safer, backend, statics);
     }
+    if (!layer.has(Precision::Static) || !hasRule(layer.node, Rule::Weighted)) continue;
+    planStatic(layer, isOpen(layer), backend, *calibration, statics);
+    if (layer.has(Precision::Float)) withoutRanges.push_back(&layer);
   }
+  storeWeightsOnly(withoutRanges, layers, calledMethods, settings.isTuned(), statics);
+
+  if (calibration && settings.isTuned() && std::ranges::none_of(layers, &Layer::hasLearnedGrids)) {
+    smoothLinearInputs(layers, isOpen, *calibration, statics);
+    equalizeChannels(layers, *calibration, statics);
+  }
+
   const auto index = layersByNode(layers);
   for (Method& method : program.methods) {
     WeightlessPlanner(*method.graph, index, settings, choices, backend, calibration, statics)

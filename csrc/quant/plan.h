@@ -1,4 +1,5 @@
-// Decides the precision of every layer. No graph is changed.
+// Decides the precision of every layer. With our own statistics, it also rewrites the float graph so that
+// rounding does less harm, which changes no result by more than float rounding.
 #pragma once
 
 #include "backend/backend.h"

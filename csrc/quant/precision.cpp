@@ -17,11 +17,15 @@ Choice fromQConfig(const Op& op, const Scheme& scheme, Mode mode) {
 }
 
 Choice tunedDefault(const Layer& layer, Mode mode, const Backend& backend, StaticValues& statics) {
+  if (layer.hasLearnedGrids && mode != Mode::Dynamic) return {Precision::Static};
   if (mode == Mode::Auto || opOf(layer.node)->isLookup()) return backend.fastest(layer, statics);
   return {mode == Mode::Static ? Precision::Static : Precision::Dynamic};
 }
 
 Reason checkKind(const Op& op, const Format& format) {
+  if (op.rule != Rule::Weighted && format.activations == ActivationMode::Float &&
+      format.weights == WeightFormat::Int8)
+    return "it has no weight";
   if (op.isLookup() == format.isTable()) return std::nullopt;
   return op.isLookup() ? "a table can only be table8 or table4"
                        : "table8, table4 and their qconfigs are for embedding tables only";
@@ -53,8 +57,9 @@ void choosePrecision(Layer& layer, const Settings& settings, const Choice* choic
   if (wish.precision == Precision::Float) return layer.decline(wish.reason);
 
   const Format format = formatOf(wish.precision);
-  const bool becomesLinear =
-      choice && wish.precision == Precision::Dynamic && settings.isTuned() && canBeProduct(node, statics);
+  const bool becomesLinear = choice &&
+                             (wish.precision == Precision::Dynamic || wish.precision == Precision::PerRow) &&
+                             settings.isTuned() && canBeProduct(node, statics);
   Reason reason = checkKind(op, format);
   if (!reason && !becomesLinear) reason = backend.lacksKernel(node, format);
   if (!reason) reason = checkScheme(op, scheme, format, backend.weightLimits(node, statics));

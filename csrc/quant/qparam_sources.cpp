@@ -19,30 +19,41 @@ QParamValues CalibratedSource::activation(Builder& builder, int64_t probe) {
   return uint8QParams(builder, calibration_.grid(probe));
 }
 
-QParamValues CalibratedSource::weight(Builder& builder, Value* weight, const Layer& layer) {
-  const auto [entry, isNew] = weights_.try_emplace({*statics_.identity(weight), layer.scheme});
-  if (isNew) {
-    const at::Tensor tensor = *statics_.tensor(weight);
-    const auto& observers = settings_.schemes[layer.scheme].observers;
+QParams CalibratedSource::chooseWeightQParams(const at::Tensor& weight, const Layer& layer) const {
+  const Scheme& scheme = settings_.schemes[layer.scheme];
+  if (scheme.observers) {
     const std::string path = "weight of " + layer.report.name;
-    entry->second = observers ? observeOnce(observers->weight, tensor, path) : pairSafeRows(tensor);
-    const int64_t count = entry->second.scale.numel();
-    if (settings_.schemes[layer.scheme].weight.axis && count != tensor.size(0)) {
-      fail("calculate_qparams of observer '", path, "' returned ", count, " scales for ", tensor.size(0),
-           " channels");
+    const QParams qparams = observeOnce(scheme.observers->weight, weight, path);
+    if (scheme.weight.axis && qparams.scale.numel() != weight.size(0)) {
+      fail("calculate_qparams of observer '", path, "' returned ", qparams.scale.numel(), " scales for ",
+           weight.size(0), " channels");
     }
+    return qparams;
   }
+  const bool isWeightOnly = layer.has(Precision::WeightOnly);
+  const QParams own = isWeightOnly ? fullRangeRows(weight) : pairSafeRows(weight);
+  const auto learned = layer.hasLearnedGrids ? existingRowGrids(weight) : std::nullopt;
+  if (!learned) return own;
+  const auto input = layer.has(Precision::Static) ? calibration_.learnedGrid(layer.probes[0]) : std::nullopt;
+  const bool hasRoom = isWeightOnly || (input && input->highestLevel <= Grid::kLevels / 2) ||
+                       (learned->scale >= own.scale).all().item<bool>();
+  return hasRoom ? *learned : own;
+}
+
+QParamValues CalibratedSource::weight(Builder& builder, Value* weight, const Layer& layer) {
+  const auto [entry, isNew] =
+      weights_.try_emplace({*statics_.identity(weight), layer.scheme, layer.has(Precision::WeightOnly)});
+  if (isNew) entry->second = chooseWeightQParams(*statics_.tensor(weight), layer);
   return {builder.constant(entry->second.scale), builder.constant(entry->second.zeroPoint)};
 }
 
 std::optional<at::Tensor> CalibratedSource::correctedBias(const Layer& layer, Value* weight, Value* scale) {
   const auto conv = convOf(layer.node, statics_);
   const auto means = conv && !conv->transposed && conv->paddingMode.empty()
-                         ? calibration_.channelMeans(layer.probes[0], conv->dims + 2)
+                         ? calibration_.channels(layer.probes[0], conv->dims)
                          : std::nullopt;
-  if (!means || means->values.numel() != conv->inputChannels) return std::nullopt;
-  at::Tensor& bias =
-      biases_[{*statics_.identity(weight), *statics_.identity(layer.node->input(2)), layer.probes[0]}];
+  if (!means || means->stats.channels() != conv->inputChannels) return std::nullopt;
+  at::Tensor& bias = biases_[{*statics_.identity(weight), *statics_.identity(layer.node->input(2))}];
   if (!bias.defined()) {
     bias = -meanRoundingError(*statics_.tensor(weight), *statics_.tensor(scale), *means, *conv);
     if (const auto original = statics_.tensor(layer.node->input(2))) bias += original->detach();

@@ -31,11 +31,14 @@ class CalibratedSource : public QParamSource {
   std::optional<at::Tensor> correctedBias(const Layer& layer, Value* weight, Value* scale) override;
 
  private:
+  QParams chooseWeightQParams(const at::Tensor& weight, const Layer& layer) const;
+
   const Settings& settings_;
   Calibration& calibration_;
   StaticValues& statics_;
-  std::map<std::pair<size_t, int64_t>, QParams> weights_;  // so that a shared weight is packed once
-  std::map<std::tuple<size_t, size_t, int64_t>, at::Tensor> biases_;
+  std::map<std::tuple<size_t, int64_t, bool>, QParams> weights_;  // so that a shared weight is packed once
+  std::map<std::pair<size_t, size_t>, at::Tensor>
+      biases_;  // likewise, from the first method that has the layer
 };
 
 class DeviceSource : public QParamSource {

@@ -56,24 +56,56 @@ at::Tensor tapCoverage(const Conv& conv, const std::vector<int64_t>& extent) {
   return coverage;
 }
 
-}  // namespace
+// The coarsest grid that holds the row, or 0 if none does.
+float existingScale(std::span<const float> row) {
+  constexpr float kTolerance = 2e-3F;  // of a step
+  const auto [low, high] = std::ranges::minmax(row);
+  if (low == 0 && high == 0) return kLeastScale;
+  for (int levels = 1; levels <= (-low > high ? 128 : 127); ++levels) {
+    const float scale = std::max(-low, high) / static_cast<float>(levels);
+    const auto isOnGrid = [&](float weight) {
+      return std::abs(weight / scale - std::nearbyint(weight / scale)) < kTolerance;
+    };
+    // A coarse grid has no room for the bias, so it is divided as far as 7 bits allow.
+    if (std::ranges::all_of(row, isOnGrid)) return scale / static_cast<float>(std::max(1, 63 / levels));
+  }
+  return 0;
+}
 
-QParams pairSafeRows(const at::Tensor& weight) {
+QParams symmetricRows(const at::Tensor& weight, float (*scaleOf)(std::span<const float>)) {
   const at::Tensor rows = weight.detach().flatten(1).contiguous();
   const at::Tensor scale = at::empty({rows.size(0)}, at::kFloat);
   const auto width = static_cast<size_t>(rows.size(1));
-  for (int64_t row = 0; row < rows.size(0); ++row) {
-    scale.data_ptr<float>()[row] = bestScale({rows.const_data_ptr<float>() + row * width, width});
-  }
+  for (int64_t row = 0; row < rows.size(0); ++row)
+    scale.data_ptr<float>()[row] = scaleOf({rows.const_data_ptr<float>() + row * width, width});
   return {scale, at::zeros_like(scale, at::kInt)};
 }
 
-at::Tensor meanRoundingError(const at::Tensor& weight, const at::Tensor& scale, const ChannelMeans& input,
+}  // namespace
+
+QParams pairSafeRows(const at::Tensor& weight) {
+  return symmetricRows(weight, bestScale);
+}
+
+QParams fullRangeRows(const at::Tensor& weight) {
+  return symmetricRows(weight, [](std::span<const float> row) {
+    const auto [low, high] = std::ranges::minmax(row);
+    return std::max(std::max(-low, high) / 127, kLeastScale);
+  });
+}
+
+std::optional<QParams> existingRowGrids(const at::Tensor& weight) {
+  const QParams qparams = symmetricRows(weight, existingScale);
+  return qparams.scale.all().item<bool>() ? std::optional(qparams) : std::nullopt;
+}
+
+at::Tensor meanRoundingError(const at::Tensor& weight, const at::Tensor& scale, const SeenChannels& input,
                              const Conv& conv) {
   const at::Tensor taps = weight.detach().flatten(2), steps = scale.view({-1, 1, 1});
   const at::Tensor errors =
       ((taps / steps).round_().mul_(steps).sub_(taps)).matmul(tapCoverage(conv, input.extent));
-  return at::bmm(errors.view({conv.groups, -1, errors.size(1)}), input.values.view({conv.groups, -1, 1}))
+  return at::bmm(errors.view({conv.groups, -1, errors.size(1)}),
+                 input.stats.mean().to(at::kFloat).view({conv.groups, -1, 1}))
       .flatten();
 }
 

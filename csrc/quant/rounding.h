@@ -12,9 +12,15 @@ namespace jitquant {
 // saturate: 7 bits in general, and up to 8 where one weight stands out.
 QParams pairSafeRows(const at::Tensor& weight);
 
+// Scales that use all 8 bits, for a weight that no integer kernel reads.
+QParams fullRangeRows(const at::Tensor& weight);
+
+// The scales of a weight whose rows each lie on a symmetric 8-bit grid already, as training can leave them.
+std::optional<QParams> existingRowGrids(const at::Tensor& weight);
+
 // The mean error that rounding adds to each output channel of a convolution, given the mean of each input
 // channel.
-at::Tensor meanRoundingError(const at::Tensor& weight, const at::Tensor& scale, const ChannelMeans& input,
+at::Tensor meanRoundingError(const at::Tensor& weight, const at::Tensor& scale, const SeenChannels& input,
                              const Conv& conv);
 
 }  // namespace jitquant

@@ -19,10 +19,6 @@ def f(bias: Tensor, input_scale: float, steps: float, channels: int) -> Tensor:
     return bias.abs().reshape([channels, -1]).amax([1]) / (input_scale * steps)
 )";
 
-Value* toDtype(Builder& builder, Value* value, at::ScalarType dtype) {
-  return builder.call("aten::to", {value, dtype, false, false, IValue()});
-}
-
 RoundedWeight roundTable(Builder& builder, Value* table, const Layer& layer, const Scheme& scheme,
                          QParamSource& source) {
   const bool narrow = layer.has(Precision::Table4);
@@ -97,7 +93,7 @@ std::vector<RoundedWeight> roundWeights(const Layer& layer, const Scheme& scheme
     Builder builder = Builder::before(use.user);
     Value* weight = valueOf(use);
     if (layer.format().weights == WeightFormat::Float16) {
-      weights.push_back({toDtype(builder, toDtype(builder, weight, at::kHalf), at::kFloat)});
+      weights.push_back({builder.toDtype(builder.toDtype(weight, at::kHalf), at::kFloat)});
       weight = builder.call("aten::_saturate_weight_to_fp16", {weights.back().original});
     } else {
       weights.push_back(layer.format().isTable()

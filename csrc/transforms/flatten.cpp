@@ -6,7 +6,9 @@
 #include "analysis/static_values.h"
 #include "ir/builder.h"
 #include "transforms/dispatch.h"
+#include "transforms/encoder_padding.h"
 #include "transforms/inference.h"
+#include "transforms/porting.h"
 #include "transforms/writes.h"
 
 namespace jitquant {
@@ -61,7 +63,7 @@ class Specializer {
   // Returns whether a branch was resolved.
   bool run() {
     for (Method& method : program_.methods) {
-      visit(method.graph->block(), Context{&method, scopeFor("")});
+      visit(method.graph->block(), Context{&method, scopeFor(method.owner)});
       removeDeadCode(*method.graph);
     }
     return resolvedBranch_;
@@ -165,13 +167,14 @@ class Specializer {
       callee = &torch::jit::toGraphFunction(receiver->type()->getMethod(call->s(attr::name)));
       const std::string path = accessPath(call->input(0));
       context.scope = scopeFor(path);
-      if (path.empty()) program_.callers[call->s(attr::name)].insert(context.method->name);
+      if (path.empty()) program_.callers[call->s(attr::name)].insert(context.method->path());
     }
     if (!callee) return;
     callee->ensure_defined();
+    const auto body = withPaddingMadePlain(callee->graph());
     replace(call, context, [&] {
       const size_t skipped = call->kind() == prim::CallFunction ? 1 : 0;
-      call->output()->replaceAllUsesWith(insertBefore(call, *callee->graph(), call->inputs().slice(skipped)));
+      call->output()->replaceAllUsesWith(insertBefore(call, *body, call->inputs().slice(skipped)));
       call->destroy();
     });
   }
@@ -246,8 +249,13 @@ class Specializer {
 
 }  // namespace
 
+size_t inlinedSize(Graph& graph) {
+  return InlinedSize().of(graph);
+}
+
 void flatten(Program& program, Warnings& warnings) {
   checkSource(program, warnings);
+  for (Method& method : program.methods) method.graph = withPaddingMadePlain(method.graph);
   InlinedSize sizes;
   for (Method& method : program.methods) sizes.of(*method.graph);
 
@@ -255,6 +263,9 @@ void flatten(Program& program, Warnings& warnings) {
   Specializer(program, StaticValues::Trust::ImmutableOnly).run();
   for (Method& method : program.methods) torch::jit::EraseShapeInformation(method.graph);
   moveToCpu(program, warnings);
+  leaveMkldnn(program);
+  unpackMobileOps(program);
+  stopObserving(program, warnings);
   simplify(program);
   warnIfTracedInTraining(program, warnings);
 }

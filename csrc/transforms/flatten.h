@@ -10,6 +10,9 @@ namespace jitquant {
 
 constexpr size_t kMaxInlinedNodes = 2'000'000;
 
+// How many nodes the graph has once its calls are inlined.
+size_t inlinedSize(Graph& graph);
+
 void flatten(Program& program, Warnings& warnings);
 
 // Resolves what has become static since flatten, such as branches in an inlined snippet.

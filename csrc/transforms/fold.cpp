@@ -61,7 +61,14 @@ Value* Folder::fold(Value* value) {
   return constant;
 }
 
-void foldConstants(Program& program) {
+void foldConstants(Program& program, const std::vector<std::string>& kept) {
+  std::set<Slot> large;
+  for (const std::string& path : kept) {
+    const auto [owner, name] = *findAttribute(program.source, path);
+    const IValue value = owner.attr(name);
+    if (value.isTensor() && value.toTensor().has_storage() && value.toTensor().nbytes() > kSmallTensorBytes)
+      large.emplace(owner._ivalue().get(), name);
+  }
   StaticValues statics(program);
   Folder folder(statics);
   for (Method& method : program.methods) {
@@ -69,6 +76,9 @@ void foldConstants(Program& program) {
     const auto nodes = allNodes(*method.graph);
     // Backwards, so that only the last step of a static computation becomes a constant.
     for (Node* node : nodes | std::views::reverse) {
+      if (const auto slot = large.empty() ? std::nullopt : slotOf(node, program.source);
+          slot && large.contains(*slot))
+        continue;
       bool isStatic = !node->outputs().empty();
       for (Value* output : node->outputs()) {
         isStatic &= statics.isStatic(output);

@@ -17,7 +17,8 @@ class Folder {
   std::unordered_map<size_t, IValue> results_;
 };
 
-// Folds all that can be, except tensors that a method returns or that would make the file larger.
-void foldConstants(Program& program);
+// Folds all that can be, except tensors that a method returns or that would make the file larger, as a copy
+// of one of the attributes at the paths in `kept` would.
+void foldConstants(Program& program, const std::vector<std::string>& kept);
 
 }  // namespace jitquant

@@ -1,27 +1,26 @@
 #include "transforms/inference.h"
 
+#include "ir/builder.h"
+
 namespace jitquant {
 
-void moveToCpu(Program& program, Warnings& warnings) {
-  bool moved = false;
+void stopObserving(Program& program, Warnings& warnings) {
+  bool wasOn = false;
   for (Method& method : program.methods) {
     for (Node* node : allNodes(*method.graph)) {
-      if (is(node, "aten::cuda")) {
-        node->output()->replaceAllUsesWith(node->input());
-        moved = true;
-      }
-      if (node->kind() != prim::Constant || node->output()->type()->kind() != c10::TypeKind::DeviceObjType)
-        continue;
-      const c10::Device device = torch::jit::toIValue(node->output())->toDevice();
-      if (device.is_cpu() || device.is_meta()) continue;
-      node->s_(attr::value, "cpu");
-      moved = true;
+      const bool isSwitch = node->kind() == prim::GetAttr && node->s(attr::name) == "observer_enabled";
+      const auto owner = isSwitch ? moduleAt(node->input(), program.source) : std::nullopt;
+      if (!owner || !owner->hasattr("fake_quant_enabled") || !isTensor(node->output())) continue;
+      const at::Tensor flag = owner->attr("observer_enabled").toTensor();
+      wasOn |= flag.any().item<bool>();
+      replaceNode(node, Builder::before(node).constant(at::zeros_like(flag)));
     }
   }
-  if (moved)
+  if (wasOn) {
     warnings.emplace_back(
-        "the module's code names a GPU device; int8 kernels run on the CPU, so the result uses the CPU "
-        "there");
+        "the observers of quantization-aware training were still on; the result keeps the ranges that they "
+        "have now");
+  }
 }
 
 void checkSource(const Program& program, Warnings& warnings) {

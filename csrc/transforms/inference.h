@@ -1,4 +1,4 @@
-// What is left in a module of where it was made: a GPU, or training mode.
+// What is left in a module of its training.
 #pragma once
 
 #include "ir/program.h"
@@ -8,8 +8,8 @@ namespace jitquant {
 // Refuses tensors that are not on the CPU, and says if training mode will be turned off.
 void checkSource(const Program& program, Warnings& warnings);
 
-// Points device constants at the CPU.
-void moveToCpu(Program& program, Warnings& warnings);
+// Quantization-aware training: the ranges stay what they are now, also if their observers were left on.
+void stopObserving(Program& program, Warnings& warnings);
 
 void warnIfTracedInTraining(const Program& program, Warnings& warnings);
 

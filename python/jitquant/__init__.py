@@ -1,6 +1,7 @@
 """int8 quantization for TorchScript models."""
 
 from jitquant import ondevice, passes
+from jitquant._base.calls import Call
 from jitquant._base.errors import QuantizationError
 from jitquant._export.onnx import export_onnx
 from jitquant._quantizing.dropin import (
@@ -18,6 +19,7 @@ from jitquant._quantizing.quantize import Result, quantize
 from jitquant._reports.report import Layer, Report
 
 __all__ = [
+    "Call",
     "Layer",
     "QuantizationError",
     "Report",

@@ -15,7 +15,7 @@ from jitquant._base.extension import core
 from jitquant._base.modules import MODES, unwrap, wrap
 from jitquant._base.trees import copied
 from jitquant._quantizing.qconfig import QConfigDict, observer_pairs
-from jitquant._quantizing.samples import Signature
+from jitquant._quantizing.signature import Signature
 
 __all__ = ["prepare"]
 

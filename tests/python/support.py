@@ -129,6 +129,15 @@ def unchanged(model):
     assert not changed, "the input module was changed"
 
 
+def unoptimized(model):
+    """Turns the executor's optimization off. A function that first ran so would never inline its own calls,
+    in any later test, so those that the model reaches are inlined first."""
+    for sub in model.modules():
+        for method in sub._c._method_names():
+            _ = sub._c._get_method(method).inlined_graph
+    return torch.jit.optimized_execution(False)
+
+
 @contextmanager
 def engine(name):
     if name not in torch.backends.quantized.supported_engines:

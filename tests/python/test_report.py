@@ -10,9 +10,12 @@ import pytest
 import torch
 from torch import Tensor, nn
 
+from jitquant._base.calls import Sample
 from jitquant._base.errors import QuantizationError
 from jitquant._files.models import load_model, save_model
-from jitquant._judging.measure import Sample, latencies, outputs, saved_size, sqnr
+from jitquant._judging.comparison import Comparison
+from jitquant._judging.measure import latencies, saved_size
+from jitquant._judging.reference import Reference
 from jitquant._reports.recipe import read_recipe
 from jitquant._reports.report import Layer, Report
 
@@ -102,7 +105,15 @@ MASKED = torch.tensor([1.0, -math.inf])
     ],
 )
 def test_sqnr(want, got, expected):
-    assert sqnr(want, got) == pytest.approx(expected, abs=1e-4)
+    comparison = Comparison()
+    for pair in zip(want, got, strict=True):
+        comparison.add("forward", *pair)
+    ratios = [output.sqnr for output in comparison.figures()[0].outputs if output.sqnr is not None]
+    assert min(ratios, default=None) == pytest.approx(expected, abs=1e-4)
+
+
+def outputs(module, samples):
+    return Reference(module).results(samples)
 
 
 @torch.jit.script
@@ -149,7 +160,7 @@ def test_measuring_changes_neither_the_module_nor_the_samples():
     first = outputs(module, samples)
     assert [total[0].item() for total, _, _ in first] == [1, 2]
     assert [counts for _, counts, _ in first] == [[1, 1, 2, 1, 1], [2, 2, 3, 0, 2]]
-    assert all(time > 0 for time in latencies([module, module], samples))
+    assert all(time > 0 for time in latencies([module, module], samples)["forward"])
     torch.testing.assert_close(outputs(module, samples), first, rtol=0, atol=0)
     assert not samples[0].args[0].any()
 

@@ -1,6 +1,7 @@
 #include "backend/torch/after_kernels.h"
 
 #include "analysis/aliasing.h"
+#include "ir/marks.h"
 #include "ops/traits.h"
 
 namespace jitquant {
@@ -8,6 +9,10 @@ namespace {
 
 bool isActivation(Node* node) {
   return hasTrait(node, Trait::Activation) && isTensor(node->input(0)) && !argument(node, "out");
+}
+
+bool isChannelScaling(Node* node) {
+  return is(node, "aten::mul") && isMarkedChannelScaling(node);
 }
 
 bool isConv1d(const Node* node) {
@@ -35,6 +40,8 @@ bool isFresh(Value* value, Block* block, const BatchChecks& checks) {
   if (!soleUser(value)) return false;
   Node* node = checks.beforeRemoval(value)->node();
   if (node->owningBlock() != block) return false;
+  if (isActivation(node) || isMarkedChannelScaling(node))
+    return !isInPlace(node) || isFresh(node->input(0), block, checks);
   if (isAnyOf(node, {"aten::contiguous", "aten::transpose", "aten::view"}))
     return isFresh(node->input(0), block, checks);
   if (!is(node, "aten::dequantize")) return is(node, "quantized::linear_dynamic");
@@ -75,7 +82,8 @@ void poolChannelsLast(Graph& graph) {
 
 void activateInPlace(Graph& graph, const BatchChecks& checks) {
   for (Node* node : allNodes(graph)) {
-    if (isActivation(node) && !isInPlace(node) && isFresh(node->input(0), node->owningBlock(), checks))
+    if (((isActivation(node) && !isInPlace(node)) || isChannelScaling(node)) &&
+        isFresh(node->input(0), node->owningBlock(), checks))
       changeKind(node, functionalName(node) + "_");
   }
 }

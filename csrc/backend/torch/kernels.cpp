@@ -57,6 +57,8 @@ bool isSurelyBatched(Value* tensor) {
       if (sizes->kind() == prim::ListConstruct && sizes->inputs().size() >= 2) return true;
     } else if (isAnyOf(node, {"aten::add", "aten::mul"}) && isTensor(node->input(1))) {
       makers.insert(makers.end(), {node->input(0)->node(), node->input(1)->node()});
+    } else if (is(node, "aten::addcmul")) {
+      makers.push_back(node->input(1)->node());
     } else if (hasTrait(node, Trait::KeepsRank) ||
                (is(node, "aten::linear") && dequantizedFrom(node->input(1)))) {
       makers.push_back(node->input(0)->node());  // a linear layer in float may have a vector for a weight

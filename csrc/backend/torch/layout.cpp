@@ -7,12 +7,32 @@
 namespace jitquant {
 namespace {
 
-bool changesLayout(Node* node) {
-  const Op* op = opOf(node);
-  if (!op || node->inputs().empty()) return false;
-  const bool spatial =
-      op->family == Family::Conv || op->family == Family::BatchNorm || op->family == Family::Pool;
-  return spatial && dequantizedFrom(node->input(0));
+// Whether the user hands the tensor itself on towards the caller or into the module's state.
+bool handsOut(Node* user) {
+  if (user->kind() == prim::Return) return !user->owningBlock()->owningNode();
+  if (user->kind() == prim::SetAttr || isAnyOf(user, {"aten::append", "aten::insert", "aten::_set_item"}))
+    return true;
+  return user->outputs().size() == 1 && !isTensor(user->output()) && !hasRule(user, Rule::Metadata) &&
+         !hasRule(user, Rule::Like);
+}
+
+// The float values that are computed from the sources by ops that may keep their memory order.
+std::vector<Value*> followersOf(Graph& graph, const std::function<bool(Node*)>& sources) {
+  std::vector<Value*> reached;
+  for (Node* node : allNodes(graph)) {
+    if (sources(node)) reached.push_back(node->output(0));
+  }
+  std::unordered_set<Value*> seen(reached.begin(), reached.end());
+  for (size_t i = 0; i < reached.size(); ++i) {
+    for (const Use& use : reached[i]->uses()) {
+      if (hasRule(use.user, Rule::Metadata) || hasTrait(use.user, Trait::ForgetsStrides)) continue;
+      Node* user = use.user->kind() == prim::Return ? use.user->owningBlock()->owningNode() : use.user;
+      if (!user) continue;
+      std::ranges::copy_if(user->outputs(), std::back_inserter(reached),
+                           [&](Value* heir) { return seen.insert(heir).second; });
+    }
+  }
+  return reached;
 }
 
 bool seesLayout(Node* node, const Aliasing& aliasing) {
@@ -62,6 +82,12 @@ bool misreadsLayout(Node* op, Value* quantized, at::QEngine engine) {
   return row.family == Family::Clamp && engine == at::QEngine::QNNPACK;
 }
 
+bool changesLayout(Node* node) {
+  const bool spatial =
+      hasFamily(node, Family::Conv) || hasFamily(node, Family::BatchNorm) || hasFamily(node, Family::Pool);
+  return spatial && dequantizedFrom(node->input(0));
+}
+
 bool codeSeesLayout(Graph& graph, const Aliasing& aliasing) {
   return std::ranges::any_of(allNodes(graph), [&](Node* node) { return seesLayout(node, aliasing); });
 }
@@ -88,14 +114,19 @@ void keepViewsWorking(Graph& graph, const Aliasing& aliasing) {
   protectViews(graph, aliasing);
 }
 
-void makeResultsContiguous(Graph& graph) {
-  const auto nodes = allNodes(graph);
-  if (std::ranges::none_of(nodes, changesLayout)) return;
+void makeResultsContiguous(Graph& graph, const std::function<bool(Node*)>& sources) {
+  const std::vector<Value*> followers = followersOf(graph, sources);
+  if (followers.empty()) return;
   const Aliasing aliasing(graph);
-  for (Node* node : nodes) {
-    if (is(node, "aten::dequantize") &&
-        (aliasing.isReturned(node->output()) || aliasing.isStored(node->output()))) {
-      makeContiguousForFloatUsers(node, aliasing);
+  for (Value* value : followers) {
+    if (!isTensor(value) || !(aliasing.isReturned(value) || aliasing.isStored(value))) continue;
+    if (is(value->node(), "aten::dequantize")) {
+      makeContiguousForFloatUsers(value->node(), aliasing);
+    } else if (!aliasing.isPinned(value)) {
+      for (const Use& use : std::vector(value->uses())) {
+        if (handsOut(use.user))
+          use.user->replaceInput(use.offset, Builder::before(use.user).contiguous(value));
+      }
     }
   }
 }

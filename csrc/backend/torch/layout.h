@@ -18,7 +18,11 @@ void protectViews(Graph& graph, const Aliasing& aliasing);
 // contiguous.
 void keepViewsWorking(Graph& graph, const Aliasing& aliasing);
 
-// So that the caller can take views of them too.
-void makeResultsContiguous(Graph& graph);
+// Whether the op will be a kernel that returns channels-last memory.
+bool changesLayout(Node* node);
+
+// So that the caller can take views of them too: each result whose layout may follow that of one of the
+// `sources` becomes contiguous.
+void makeResultsContiguous(Graph& graph, const std::function<bool(Node*)>& sources);
 
 }  // namespace jitquant

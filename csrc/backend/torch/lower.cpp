@@ -1,6 +1,7 @@
 #include "backend/torch/lower.h"
 
 #include "backend/torch/kernel_table.h"
+#include "ir/marks.h"
 
 namespace jitquant {
 namespace {
@@ -68,10 +69,33 @@ Lowered lowerSameOp(Builder& builder, const PlacedOp& op, BatchChecks& checks) {
   return row.rule == Rule::Exact ? Lowered() : Lowered{"", {run(op.inputs[0])}};
 }
 
+// The float op stays. An executor that optimizes widens each weight once; any other does so at each call.
+Lowered lowerWeightOnly(const PlacedOp& op, StaticValues& statics) {
+  const std::vector<Use> uses = weightUses(op.node);
+  for (size_t i = 0; i < uses.size(); ++i) {
+    const RoundedWeight& weight = op.weights[i];
+    Builder builder = Builder::before(uses[i].user);
+    std::vector<int64_t> shape(statics.tensor(weight.original)->dim(), 1);
+    shape[0] = -1;
+    const auto byRow = [&](Value* qparam) {
+      return weight.qparams.axis ? builder.call("aten::reshape", {qparam, shape}) : qparam;
+    };
+    Value* levels =
+        markUnpacking(builder.toDtype(builder.call("aten::int_repr", {weight.quantized}), at::kFloat));
+    const auto zeroPoints = statics.tensor(weight.qparams.zeroPoint);
+    if (zeroPoints ? zeroPoints->any().item<bool>() : statics.number(weight.qparams.zeroPoint) != 0)
+      levels = builder.call("aten::sub", {levels, byRow(weight.qparams.zeroPoint), 1});
+    uses[i].user->replaceInput(uses[i].offset,
+                               builder.call("aten::mul", {levels, byRow(weight.qparams.scale)}));
+  }
+  return {op.node->kind().toQualString(), {}};
+}
+
 Lowered lowerOp(const PlacedOp& op, const LoweringContext& context) {
   Builder builder = Builder::before(op.node);
   if (!op.layer) return lowerSameOp(builder, op, context.checks);
   if (hasRule(op.node, Rule::Scalar)) return lowerScalar(builder, op, context.statics);
+  if (op.format == formatOf(Precision::WeightOnly)) return lowerWeightOnly(op, context.statics);
   if (op.format.isTable()) return lowerTable(builder, op, context.statics);
   return op.format.activations == ActivationMode::Static ? lowerStatic(builder, op, context)
                                                          : lowerDynamic(builder, op, context);

@@ -147,7 +147,10 @@ void absorbPadding(Graph& graph, StaticValues& statics) {
         centreWindow(node, input, *conv, margins, statics);
     }
   }
-  if (cut) protectViews(graph, aliasing);
+  if (!cut) return;
+  protectViews(graph, aliasing);
+  removeDeadCode(graph);
+  makeResultsContiguous(graph, [](Node* node) { return hasFamily(node, Family::Conv); });
 }
 
 }  // namespace jitquant

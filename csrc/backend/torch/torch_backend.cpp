@@ -32,12 +32,16 @@ Reason TorchBackend::lacksKernel(Node* layer, const Format& format) const {
   const Op& op = *opOf(layer);
   if (format.activations == ActivationMode::Static)
     return op.isRecurrent() ? "a recurrent layer has only a dynamic kernel" : Reason();
+  if (precisionOf(format) == Precision::WeightOnly) return std::nullopt;
+  if (format.activations == ActivationMode::PerRow)
+    return op.family == Family::Linear ? Reason() : "only a linear layer can have a range for each row";
   const bool takesFloat = op.isLookup() || op.isRecurrent() || op.family == Family::Linear;
   return takesFloat ? Reason() : "it has only a static kernel, which needs calibration";
 }
 
 // A file does not record its engine, so our own lowering avoids a fault of any one of them.
 Reason TorchBackend::exceedsLimits(Node* op, const Format& format, StaticValues& statics) const {
+  if (format == formatOf(Precision::WeightOnly)) return std::nullopt;  // it runs the float op
   if (isOpenClamp(op, statics)) return "the qnnpack engine needs both bounds of a clamp";
   return exceedsKernelLimits(op, format, engine_, statics);
 }
@@ -51,6 +55,18 @@ Choice TorchBackend::fastest(const Layer& layer, StaticValues& statics) const {
     return {Precision::Float, "the int8 kernel for this grouped shape is slower than float"};
   const bool isShort = layer.outputLength && *layer.outputLength <= kMostDynamicOutputs;
   return {isShort ? Precision::Dynamic : Precision::Static};
+}
+
+// Rough, and meant for ranking: int8 products are about three times as fast as float ones, a weight costs by
+// its bytes when there are few rows, and each pass over the activations counts.
+double TorchBackend::cost(const Workload& work, const Format& format) const {
+  constexpr double kInt8Product = 0.35, kWeightByte = 2, kPass = 6;
+  if (format.activations == ActivationMode::Float)
+    return work.multiplyAdds + 4 * kWeightByte * work.weights + 2 * kPass * work.activations;
+  const double passes = format.activations == ActivationMode::Static    ? 0.5
+                        : format.activations == ActivationMode::Dynamic ? 2
+                                                                        : 5;
+  return kInt8Product * work.multiplyAdds + kWeightByte * work.weights + passes * kPass * work.activations;
 }
 
 WeightLimits TorchBackend::weightLimits(Node* layer, StaticValues& statics) const {
@@ -73,7 +89,7 @@ Value* TorchBackend::inSafeLayout(Node* op, Value* quantized) const {
 
 void TorchBackend::protectLayout(Graph& graph) const {
   keepViewsWorking(graph, Aliasing(graph));
-  makeResultsContiguous(graph);
+  makeResultsContiguous(graph, [](Node* node) { return changesLayout(node); });
 }
 
 void TorchBackend::lower(Program& program, const Placement& placement, Lowering lowering,

@@ -19,6 +19,7 @@ class TorchBackend final : public Backend {
   Reason lacksKernel(Node* layer, const Format& format) const override;
   Reason exceedsLimits(Node* op, const Format& format, StaticValues& statics) const override;
   Choice fastest(const Layer& layer, StaticValues& statics) const override;
+  double cost(const Workload& work, const Format& format) const override;
   WeightLimits weightLimits(Node* layer, StaticValues& statics) const override;
   bool fullRangeSaturates() const override { return engine_ != at::QEngine::QNNPACK; }
   void adaptShapes(Graph& graph, StaticValues& statics) const override;

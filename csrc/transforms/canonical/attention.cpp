@@ -1,5 +1,7 @@
 #include "ir/builder.h"
+#include "ir/marks.h"
 #include "transforms/canonical/canonicalize.h"
+#include "transforms/encoder_padding.h"
 
 namespace jitquant {
 namespace {
@@ -97,13 +99,20 @@ void resolveWeightSplits(Graph& graph, StaticValues& statics) {
 }
 
 bool decomposeAttention(Graph& graph) {
-  // The int8 kernels take no nested tensors.
-  if (std::ranges::any_of(allNodes(graph),
-                          [](Node* node) { return is(node, "aten::_nested_tensor_from_mask"); })) {
-    return false;
+  constexpr int kNestedGeneration = 2;
+  const std::vector<Node*> before = allNodes(graph);
+  std::unordered_set<size_t> old;
+  for (Node* node : before) {
+    if (!node->outputs().empty()) old.insert(node->output(0)->unique());
   }
+  const bool wasNested = replaceNestedTensors(graph);
   decompose(graph, "aten::_transformer_encoder_layer_fwd", kEncoderLayer);
-  return decompose(graph, "aten::_native_multi_head_attention", kAttention);
+  const bool found = decompose(graph, "aten::_native_multi_head_attention", kAttention);
+  for (Node* node : wasNested ? allNodes(graph) : std::vector<Node*>()) {
+    if (node->kind().is_aten() && node->outputs().size() == 1 && !old.contains(node->output()->unique()))
+      markGeneration(node->output(), kNestedGeneration);
+  }
+  return found || wasNested;
 }
 
 }  // namespace jitquant

@@ -68,7 +68,44 @@ def f(bias: Tensor, mean: Tensor, inverse_deviation: Tensor, gain: Tensor, shift
   norm->destroy();
 }
 
+// The second operand of a sum, product or quotient, as a vector, if it has one static value for each channel.
+Value* channelOperand(Builder& builder, Node* op, const Conv& conv, StaticValues& statics) {
+  const auto tensor = op->inputs().size() > 1 ? statics.tensor(op->input(1)) : std::nullopt;
+  const bool fits = tensor && tensor->scalar_type() == at::kFloat && tensor->numel() == conv.outputChannels &&
+                    tensor->dim() > conv.dims && tensor->dim() <= conv.dims + 2 &&
+                    tensor->size(-conv.dims - 1) == conv.outputChannels;
+  return fits ? builder.call("aten::flatten", {builder.reuse(op->input(1)), 0, -1}) : nullptr;
+}
+
+bool foldChannelOp(Node* node, const Conv& conv, StaticValues& statics) {
+  Node* op = soleDataUser(node->output());
+  const bool adds = op && is(op, "aten::add") && statics.number(op->input(2)) == 1;
+  if (!adds && !(op && isAnyOf(op, {"aten::mul", "aten::div"}) && op->inputs().size() == 2)) return false;
+  Builder builder = Builder::before(node);
+  Value* operand = channelOperand(builder, op, conv, statics);
+  if (!operand) return false;
+  Value* bias = tensorOr(builder, node->input(2), 0, operand, statics);
+  if (adds) {
+    node->replaceInput(2, builder.call("aten::add", {bias, operand, 1}));
+  } else {
+    Value* factor = is(op, "aten::div") ? builder.call("aten::reciprocal", {operand}) : operand;
+    node->replaceInput(1, scaleOutputChannels(builder, node->input(1), factor, conv));
+    node->replaceInput(2, builder.call("aten::mul", {bias, factor}));
+  }
+  replaceNode(op, node->output());
+  return true;
+}
+
 }  // namespace
+
+void foldChannelFactors(Graph& graph, StaticValues& statics) {
+  std::vector<Node*> convs = allNodes(graph);
+  std::erase_if(convs, [&](Node* node) { return !hasFamily(node, Family::Conv) || guardOf(node, statics); });
+  for (Node* node : convs) {
+    while (foldChannelOp(node, *convOf(node, statics), statics)) {
+    }
+  }
+}
 
 void foldBatchNorm(Graph& graph, StaticValues& statics) {
   for (Node* norm : allNodes(graph)) {

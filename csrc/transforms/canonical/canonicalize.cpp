@@ -21,7 +21,7 @@ void hoistActivations(Graph& graph, StaticValues& statics) {
   }
 }
 
-void canonicalize(Program& program) {
+LearnedGrids canonicalize(Program& program) {
   bool decomposed = false;
   for (StaticValues before(program); Method& method : program.methods)
     resolveWeightSplits(*method.graph, before);
@@ -33,17 +33,26 @@ void canonicalize(Program& program) {
   }
   if (decomposed) simplify(program);
 
+  LearnedGrids learned;
+  if (learned.replaceFakeQuantization(program)) simplify(program);
+  bool widened = false;
+  for (StaticValues before(program); Method& method : program.methods)
+    widened |= computeInFloat32(*method.graph, before);
+  if (widened) simplify(program);
+
   StaticValues statics(program);
   for (Method& method : program.methods) {
     Graph& graph = *method.graph;
     unifyLayers(graph, statics);
     resolveStringPadding(graph, statics);
+    if (!learned.empty()) foldChannelFactors(graph, statics);
     foldBatchNorm(graph, statics);
     removeDeadCode(graph);
     hoistActivations(graph, statics);
     removeDeadCode(graph);
     privatizeWrites(graph);
   }
+  return learned;
 }
 
 }  // namespace jitquant

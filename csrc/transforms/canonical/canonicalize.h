@@ -3,11 +3,21 @@
 #pragma once
 
 #include "analysis/static_values.h"
+#include "transforms/canonical/learned_grids.h"
 
 namespace jitquant {
 
 // All of the rewrites below, on a flat program.
-void canonicalize(Program& program);
+LearnedGrids canonicalize(Program& program);
+
+// A layer whose weight is not float32, or is cast to its input's dtype, computes in float32 between two
+// casts. Casts between such layers cancel.
+//
+//   conv(relu(conv(x, w1)), w2)      becomes      conv(relu(conv(x.float(), w1.float())), w2.float()).half()
+bool computeInFloat32(Graph& graph, StaticValues& statics);
+
+// conv(x, w) / a + b      becomes      conv(x, w / a, b), as quantization-aware training spells a batch norm.
+void foldChannelFactors(Graph& graph, StaticValues& statics);
 
 // The fused attention and encoder-layer ops become their linear layers. Returns whether there were any.
 bool decomposeAttention(Graph& graph);

@@ -26,7 +26,7 @@ bool isSplitIntoHeads(Value* output) {
 // In program order, the layers that read one tensor in one block.
 std::vector<Group> findGroups(Layers& layers, StaticValues& statics) {
   std::unordered_map<Graph*, Aliasing> aliasings;
-  std::map<std::pair<Value*, Block*>, size_t> positions;
+  std::map<std::tuple<Value*, Block*, Precision>, size_t> positions;
   std::vector<Group> groups;
   for (Layer& layer : layers) {
     if (!isDynamicLinear(layer)) continue;
@@ -36,7 +36,8 @@ std::vector<Group> findGroups(Layers& layers, StaticValues& statics) {
     if (aliasing.isPinned(input) || !isSplitIntoHeads(layer.node->output())) continue;
     const auto views = viewsThatNeedStrides(layer.node->output(), aliasing);
     if (!views) continue;
-    const auto [position, isNew] = positions.try_emplace({input, layer.node->owningBlock()}, groups.size());
+    const auto [position, isNew] =
+        positions.try_emplace({input, layer.node->owningBlock(), layer.report.precision}, groups.size());
     Group& group = isNew ? groups.emplace_back() : groups[position->second];
     group.layers.push_back(&layer);
     group.views.insert(group.views.end(), views->begin(), views->end());

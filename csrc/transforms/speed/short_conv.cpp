@@ -29,7 +29,7 @@ void multiply(Layer& layer, const Conv& conv) {
   }
   Value* rows = builder.call("aten::transpose", {windows, -2, -1});
   Value* weight = builder.call("aten::flatten", {node->input(1), 1, -1});
-  Value* product = layer.has(Precision::Dynamic)
+  Value* product = !layer.has(Precision::Float)
                        ? builder.call("aten::linear", {rows, weight, node->input(2)})
                        : builder.script(kFloatProduct, {rows, weight, node->input(2)});
   node->output()->replaceAllUsesWith(builder.contiguous(builder.call("aten::transpose", {product, -2, -1})));
@@ -44,7 +44,9 @@ void multiplyShortConvs(Layers& layers, StaticValues& statics) {
   std::unordered_map<size_t, int64_t> longestByWeight;
   std::vector<Layer*> candidates;
   for (Layer& layer : layers) {
-    if (layer.has(Precision::Static) || !canBeProduct(layer.node, statics)) continue;
+    if (layer.has(Precision::Static) || layer.has(Precision::WeightOnly) ||
+        !canBeProduct(layer.node, statics))
+      continue;
     candidates.push_back(&layer);
     if (const auto length = layer.outputLength) {
       int64_t& longest = longestByWeight[*statics.identity(layer.node->input(1))];
@@ -54,7 +56,7 @@ void multiplyShortConvs(Layers& layers, StaticValues& statics) {
   for (Layer* layer : candidates) {
     const auto longest = longestByWeight.find(*statics.identity(layer->node->input(1)));
     const bool isShort = longest != longestByWeight.end() && longest->second <= kMostFloatOutputs;
-    if (isShort || layer->has(Precision::Dynamic)) multiply(*layer, *convOf(layer->node, statics));
+    if (isShort || layer->choosesRanges()) multiply(*layer, *convOf(layer->node, statics));
   }
 }
 

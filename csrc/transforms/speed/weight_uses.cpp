@@ -3,7 +3,7 @@
 namespace jitquant {
 
 bool isDynamicLinear(const Layer& layer) {
-  return layer.node && layer.has(Precision::Dynamic) && is(layer.node, "aten::linear");
+  return layer.node && layer.choosesRanges() && is(layer.node, "aten::linear");
 }
 
 WeightUses::WeightUses(const Layers& layers, StaticValues& statics) : statics_(statics) {

@@ -26,13 +26,6 @@ def unwrap(model: object) -> torch._C.ScriptModule:
     raise QuantizationError(f"expected a script module (TorchScript), not {type(model).__name__}{advice}")
 
 
-def unwrap_callable(model: object) -> torch._C.ScriptModule:
-    module: Any = unwrap(model)
-    if not module._has_method("forward"):
-        raise QuantizationError("the root module has no method 'forward'")
-    return cast(torch._C.ScriptModule, module)
-
-
 def wrap(module: torch._C.ScriptModule) -> ScriptModule:
     return cast(ScriptModule, wrap_cpp_module(module))
 
@@ -44,7 +37,7 @@ def wrap_for_calibration(prepared: torch._C.ScriptModule) -> ScriptModule:
         module: Any = prepared
         for name, child in torch._C.ModuleDict(prepared).items():
             if name != "_jitquant":
-                setattr(wrapper, name, wrap(child))
+                setattr(wrapper, name, wrap_for_calibration(child))
         wrapper._concrete_type = torch._C.ConcreteModuleType.from_jit_type(module._type())
         wrapper._forward_pre_hooks.update(enumerate(module._get_forward_pre_hooks()))
         wrapper._forward_hooks.update(enumerate(module._get_forward_hooks()))

@@ -67,6 +67,8 @@ def preserved(module: ScriptModule) -> Iterator[ScriptModule]:
 
 def _may_write_attributes(module: Any) -> bool:
     """False if every in-place op writes to a new tensor, which spares copying the weights."""
+    if not module._c._has_method("forward"):
+        return True  # its submodules are what is called
     blocks = [module._c._get_method(name).inlined_graph for name in module._c._method_names()]
     for block in blocks:
         for node in block.nodes():

@@ -14,3 +14,8 @@ def tensors_in(tree: Any) -> list[Tensor]:
 
 def copied(tree: Any) -> Any:
     return tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), tree)
+
+
+def copied_with_flags(tree: Any) -> Any:
+    """Each copy requires a gradient if its original does."""
+    return tree_map_only(Tensor, lambda x: x.detach().clone().requires_grad_(x.requires_grad), tree)

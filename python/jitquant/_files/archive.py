@@ -30,6 +30,12 @@ class TensorSpec:
         return f"{self.dtype}{list(self.shape)}"
 
 
+def is_flatbuffer(path: Path) -> bool:
+    """Torch's other format, for the lite interpreter."""
+    with path.open("rb") as file:
+        return file.read(8)[4:] == b"PTMF"
+
+
 def open_archive(path: Path) -> zipfile.ZipFile:
     """Opens a zip file whose directory makes believable claims; readers allocate what it claims."""
     try:
@@ -81,11 +87,13 @@ def is_intact(archive: zipfile.ZipFile) -> bool:
     return True
 
 
-def traced_inputs(path: Path) -> list[object]:
+def traced_inputs(path: Path, method: str = "forward") -> list[object]:
     """The arguments that a model was traced with, each tensor as a TensorSpec; empty if not recorded."""
+    if is_flatbuffer(path):
+        return []
     with open_archive(path) as archive:
         methods = _outline(archive, "traced_inputs").value
-    return list(methods.get("forward", [])) if isinstance(methods, dict) else []
+    return list(methods.get(method, [])) if isinstance(methods, dict) else []
 
 
 class _Inert:

@@ -9,18 +9,23 @@ import zipfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.jit import ScriptModule
 
+from jitquant._base.calls import submodules
 from jitquant._base.errors import QuantizationError, gist
 from jitquant._base.notes import no_deprecation_warnings
-from jitquant._files.archive import is_intact, open_archive, pickles_a_module, records
+from jitquant._files.archive import is_flatbuffer, is_intact, open_archive, pickles_a_module, records
 from jitquant._files.writing import staged
 
 _HOW_TO_SCRIPT = (
     'save it with torch.jit.script(model.eval()).save("model.pt") '
     'or torch.jit.trace(model.eval(), example).save("model.pt")'
+)
+_SAVE_PLAINLY = (
+    "save the scripted or traced model with torch.jit.save, and quantize that file to --format mobile"
 )
 _DAMAGED = "is damaged: copy or download it again"
 _WEIGHTS_ONLY = f"load the weights into the model's class in Python, then {_HOW_TO_SCRIPT}"
@@ -30,6 +35,8 @@ def load_model(path: str | os.PathLike[str]) -> tuple[ScriptModule, dict[str, by
     """A TorchScript file's module, on the CPU, and its extra files."""
     path = Path(path)
     try:
+        if not path.is_dir() and is_flatbuffer(path):
+            return _load_flatbuffer(path)
         _check_signature(path)
         with open_archive(path) as archive:
             extra_files = _read_extra_files(path, archive)
@@ -64,6 +71,21 @@ def write_model(module: ScriptModule, path: Path, extra_files: Mapping[str, byte
     path.write_bytes(buffer.getbuffer())
     buffer.close()
     load_model(path)
+
+
+def _load_flatbuffer(path: Path) -> tuple[ScriptModule, dict[str, bytes]]:
+    extra_files: dict[str, Any] = {}
+    try:
+        with no_deprecation_warnings():
+            module: ScriptModule = torch.jit.load(path, map_location="cpu", _extra_files=extra_files)
+    except Exception as error:  # as for an archive
+        raise QuantizationError(_why_not_loaded(path, error)) from None
+    if not any(owner._method_names() for owner in submodules(module._c).values()):
+        raise QuantizationError(
+            f"{path} is a flatbuffer with only the lite interpreter's bytecode, and no TorchScript "
+            f"code: {_SAVE_PLAINLY}"
+        )
+    return module, extra_files
 
 
 def _check_signature(path: Path) -> None:
@@ -114,9 +136,28 @@ def _why_not_loaded(path: Path, error: Exception) -> str:
     missing = re.search(
         r"Unknown builtin op: ([\w:]+)|Unknown type name '__torch__\.(torch\.classes[\w.]+)", str(error)
     )
+    if not missing and "ConstantMKLDNNTensor" in str(error):
+        return (
+            f"{path} was saved after optimize_for_inference, whose MKL-DNN weights no torch can load: "
+            "save the model before that step"
+        )
     if not missing:
         return f"torch {torch.__version__} cannot load {path}: {gist(error)}"
     name = missing[1] or missing[2]
+    if name.startswith(
+        (
+            "prepacked::",
+            "torch.classes.xnnpack.",
+            "vulkan_prepack::",
+            "torch.classes.vulkan.",
+            "metal_prepack::",
+            "torch.classes.metal.",
+        )
+    ):
+        return (
+            f"{path} is from optimize_for_mobile, and holds weights packed for {name}, which this torch "
+            f"cannot load: before that step, {_SAVE_PLAINLY}"
+        )
     if name.startswith(("aten::", "prim::")):
         return f"{path} uses {name}, which torch {torch.__version__} lacks: use the torch that saved it"
     return (

@@ -3,30 +3,53 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Container, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from jitquant._base.errors import QuantizationError
+from jitquant._base.notes import Notes
 from jitquant._reports.report import Layer
 
 # By layer name: the precision, and the reason if that is float.
 Choices = dict[str, tuple[str, str]]
 
 
-def from_recipe(recipe: Mapping[str, str]) -> Choices:
-    return {name: (precision, "the recipe keeps it in float") for name, precision in recipe.items()}
+def from_recipe(
+    recipe: Mapping[str, str], layers: Sequence[Layer], paths: Sequence[str], notes: Notes
+) -> Choices:
+    """A layer takes the entry with its name, or else with its name in forward, or of a submodule above it."""
+    names = {layer.name for layer in layers} | {_name_in_forward(layer) for layer in layers}
+    choices, used = {}, set()
+    for layer in layers:
+        above = [path for path in reversed(_names(layer)[2:]) if path not in names]
+        covering = [key for key in (layer.name, _name_in_forward(layer), *above) if key in recipe]
+        used.update(covering)
+        if covering:
+            choices[layer.name] = (recipe[covering[0]], "the recipe keeps it in float")
+    for key in recipe.keys() - used:
+        # An older release may have had a layer there that is now part of another, such as a batch norm.
+        if recipe[key] != "float" or re.split("[:#]", key.rpartition("/")[2])[0] not in paths:
+            raise QuantizationError(f"the model has no layer {key!r}{_suggestion(key, names)}")
+        notes.add(f"the recipe keeps {key!r} in float, but that is no layer of its own")
+    return choices
 
 
-def from_skip(skip: str | Iterable[str], layers: Sequence[Layer], paths: Sequence[str]) -> Choices:
+def submodules_called(recipe: Iterable[str], paths: Container[str]) -> list[str]:
+    """Those whose own methods have layers in the recipe."""
+    owners = (name.rpartition("/")[0].rpartition(".")[0] for name in recipe)
+    return [path for path in owners if path and path in paths]
+
+
+def from_skip(skip: Iterable[str], layers: Sequence[Layer], paths: Sequence[str]) -> Choices:
     """A pattern covers the layers of that name, and all layers in or below a submodule that it matches."""
     choices = {}
-    for pattern in [skip] if isinstance(skip, str) else skip:
+    for pattern in skip:
         if not isinstance(pattern, str):
             raise QuantizationError(f"skip takes module paths or globs, not {pattern!r}")
         covered = [layer for layer in layers if any(_matches(name, pattern) for name in _names(layer))]
         if not covered and not any(_matches(path, pattern) for path in paths):
-            near = difflib.get_close_matches(pattern, [*paths, *(layer.name for layer in layers)], n=1)
-            hint = f" (did you mean {near[0]!r}?)" if near else ""
+            hint = _suggestion(pattern, [*paths, *(layer.name for layer in layers)])
             raise QuantizationError(f"skip pattern {pattern!r} matches no layer or submodule{hint}")
         choices.update({layer.name: ("float", f"it is skipped by {pattern!r}") for layer in covered})
     return choices
@@ -42,9 +65,23 @@ def unmet(choices: Choices, layers: Sequence[Layer]) -> list[str]:
     ]
 
 
+def _suggestion(wanted: str, names: Iterable[str]) -> str:
+    near = difflib.get_close_matches(wanted, names, n=1)
+    return f" (did you mean {near[0]!r}?)" if near else ""
+
+
+def _name_in_forward(layer: Layer) -> str:
+    """An op of the root's own code is another op in each method."""
+    return layer.name.removeprefix(f"{layer.method}/") if layer.path or layer.weight_bytes else layer.name
+
+
 def _names(layer: Layer) -> list[str]:
     parts = layer.path.split(".")
-    return [layer.name, *(".".join(parts[:depth]) for depth in range(1, len(parts) + 1))]
+    return [
+        layer.name,
+        _name_in_forward(layer),
+        *(".".join(parts[:depth]) for depth in range(1, len(parts) + 1)),
+    ]
 
 
 def _matches(name: str, pattern: str) -> bool:

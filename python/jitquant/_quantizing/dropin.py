@@ -10,7 +10,7 @@ from torch.jit import ScriptModule
 
 from jitquant._base.errors import QuantizationError
 from jitquant._base.extension import core
-from jitquant._base.modules import MODES, rewrap, unwrap, unwrap_callable, wrap, wrap_for_calibration
+from jitquant._base.modules import MODES, rewrap, unwrap, wrap, wrap_for_calibration
 from jitquant._quantizing.qconfig import QConfigDict, observer_pairs
 from jitquant._reports.report import Layer
 
@@ -89,7 +89,7 @@ def explain(module: ScriptModule) -> list[Layer]:
 def _prepare(
     model: ScriptModule, qconfig_dict: QConfigDict, quant_type: int, share_weights: bool = False
 ) -> torch._C.ScriptModule:
-    return core.prepare(unwrap_callable(model), observer_pairs(qconfig_dict), quant_type, share_weights)
+    return core.prepare(unwrap(model), observer_pairs(qconfig_dict), quant_type, share_weights)
 
 
 def _convert(

@@ -5,33 +5,35 @@ from __future__ import annotations
 import logging
 import math
 import os
+import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-import torch
 from torch.jit import ScriptModule
-from torch.jit._fuser import optimized_execution
 
 from jitquant._backend.torch import using_engine
+from jitquant._base.calls import Call, Sample, find_method
 from jitquant._base.errors import QuantizationError
 from jitquant._base.extension import core
-from jitquant._base.modules import MODES, unwrap, unwrap_callable, wrap, wrap_for_calibration
+from jitquant._base.modules import MODES, unwrap, wrap
 from jitquant._base.notes import Notes, quietly
 from jitquant._files.models import load_model
-from jitquant._judging import measure
-from jitquant._quantizing import choices as _choices
-from jitquant._quantizing import search
-from jitquant._quantizing.calibrate import calibrate
-from jitquant._quantizing.choices import Choices
-from jitquant._quantizing.dropin import explain
-from jitquant._quantizing.samples import Signature
+from jitquant._judging.batches import come_in_batches
+from jitquant._judging.judge import Judge
+from jitquant._judging.target import DEFAULT_MIN_SQNR, Target
+from jitquant._quantizing import choices
+from jitquant._quantizing.holdout import Holdout
+from jitquant._quantizing.job import Job
+from jitquant._quantizing.reporting import make_report, note_accuracy, note_worth
+from jitquant._quantizing.search import Search
+from jitquant._quantizing.signature import read_samples
 from jitquant._reports.recipe import read_recipe
 from jitquant._reports.report import Layer, Report
 
 _LOG = logging.getLogger("jitquant")
-_TIMING_NOISE = 1.05
+_MOST_VALIDATION_INPUTS = 2000
 
 
 @dataclass(frozen=True)
@@ -52,178 +54,135 @@ def quantize(
     mode: Literal["auto", "static", "dynamic"] = "auto",
     engine: str | None = None,
     skip: str | Iterable[str] = (),
-    min_sqnr: float | None = 12.0,
+    min_sqnr: float | None = DEFAULT_MIN_SQNR,
     metric: Callable[[ScriptModule], float] | None = None,
     max_drop: float | None = None,
     recipe: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+    keep: str | Iterable[str] = (),
+    validation: Iterable[Any] | None = None,
+    min_agreement: float | None = None,
+    max_seconds: float | None = None,
 ) -> Result:
     """Quantizes each layer in the way that suits it, and measures the result against float.
 
-    `inputs` yields tensors, tuples of arguments or dicts of keyword arguments, and is read once.
-    Layers go back to float until the SQNR is `min_sqnr` dB or more, and `metric` (higher is better)
-    has dropped by `max_drop` or less. `skip` and `recipe` fix the precision of single layers.
+    `inputs` yields tensors, tuples of arguments, dicts of keyword arguments or `Call`s, and is read once.
+    The result is judged on `validation`, or else on some of `inputs`. Layers step down to slower precisions
+    until it meets the default target, or those that are given: `min_sqnr` in dB, `min_agreement` as a share
+    of decisions, and `max_drop` of `metric`, for which higher is better. `skip` and `recipe` fix the
+    precision of single layers. `keep` names submodules that stay callable, and attributes that stay settable.
     """
-    choices = _choices.from_recipe(read_recipe(recipe)) if recipe is not None else {}
-    _check_options(mode, inputs, min_sqnr, metric, max_drop, choices)
+    started = time.monotonic()
+    decisions = read_recipe(recipe) if recipe is not None else {}
+    target = Target(min_sqnr, min_agreement, max_drop)
+    _check_options(mode, inputs is not None, target, metric, max_seconds, decisions)
     if isinstance(model, str | os.PathLike):
         model = load_model(model)[0]
-    module = unwrap_callable(model)
+    source = model if isinstance(model, ScriptModule) else wrap(unwrap(model))
+    kept = [*_paths(keep), *_submodules_called(source, inputs), *_submodules_called(source, validation)]
+    if not all(isinstance(path, str) for path in kept):
+        raise QuantizationError(f"keep takes the paths of submodules or attributes, not {keep!r}")
 
     notes = Notes()
     with using_engine(engine) as engine:
-        job = _Job(module, MODES["dynamic" if inputs is None else mode], choices, skip, engine, notes)
-        samples = job.calibrate(inputs)
-        reference = _in_eval_mode(model if isinstance(model, ScriptModule) else wrap(module))
-        judge = search.Judge(reference, samples, min_sqnr, metric, max_drop)
-        quantized, sqnr, errors = job.search(judge)
-        if samples and sqnr is None and metric is None and min_sqnr is not None:
-            notes.add("the model has no float output, so its accuracy was not checked: pass a metric")
-        layers = [
-            replace(layer, sqnr=errors.get(layer.name)) if layer.kernel else layer
-            for layer in explain(quantized)
-        ]
-        for text in _choices.unmet(job.choices, layers):
-            notes.add(text)
-        report = _measured(Report(layers, engine, 0, 0, sqnr=sqnr), reference, quantized, samples, notes)
+        job = Job(source, mode, engine, decisions, _paths(skip), kept, inputs is not None, notes)
+        samples, measured_on = _calibrate(job, source, inputs, validation, notes)
+        judge = Judge(job.reference, samples, target, metric, notes)
+        batched = come_in_batches(job.reference, judge.samples)
+        if batched and mode == "auto":
+            linears = (
+                layer for layer in job.planned if layer.precision == "dynamic" and layer.op == "aten::linear"
+            )
+            job.defaults = {layer.name: ("per_row", "") for layer in linears}
+
+        _LOG.info("Quantizing")
+        search = Search(job, judge, math.inf if max_seconds is None else started + max_seconds)
+        outcome = search.run()
+        report = make_report(source, outcome.module, search.layers(outcome), engine, judge, outcome.verdict)
+
+    for text in [*outcome.notes, *choices.unmet(job.fixed, report.layers)]:
+        notes.add(text)
+    note_accuracy(report, target, outcome.verdict, search.ran_out_of_time, notes)
+    note_worth(report, batched and mode == "auto", notes)
     for text in notes:
         warnings.warn(text, stacklevel=2)
-    return Result(quantized, replace(report, warnings=list(notes)), job.qdq_module)
+    steps = outcome.choices
+    report = replace(report, measured_on=measured_on, warnings=list(notes))
+    return Result(outcome.module, report, lambda: job.convert(steps, debug=True))
 
 
 def preview(model: ScriptModule) -> list[Layer]:
     """What `quantize` would do, given inputs that reach every layer."""
     with quietly():
-        return [Layer(*row) for row in core.preview(core.prepare_tuned(unwrap(model), MODES["auto"], {}))]
-
-
-class _Job:
-    """One prepared module, converted again from the same statistics for each plan that is tried."""
-
-    def __init__(
-        self,
-        module: torch._C.ScriptModule,
-        mode: int,
-        choices: Choices,
-        skip: str | Iterable[str],
-        engine: str,
-        notes: Notes,
-    ) -> None:
-        _LOG.info("Reading the model")
-        self._engine, self._notes = engine, notes
-        with notes.from_core():
-            self._prepared = core.prepare_tuned(module, mode, choices)
-        self._planned = [Layer(*row) for row in core.preview(self._prepared)]
-        paths = [path for path, _ in wrap(module).named_modules()] if skip else []
-        self.choices = choices | _choices.from_skip(skip, self._planned, paths)
-        self._reverted: Choices = {}
-
-    def calibrate(self, inputs: Iterable[Any] | None) -> list[measure.Sample]:
-        if inputs is None:
-            return []
-        precisions = [layer.precision for layer in self._planned] + [
-            wish for wish, _ in self.choices.values()
+        return [
+            Layer(*row)
+            for row in core.preview(core.prepare_tuned(unwrap(model), MODES["auto"], {}, [], True))
         ]
-        has_probes = "static" in precisions
-        return calibrate(
-            wrap_for_calibration(self._prepared),
-            Signature(self._prepared, "forward", self._notes.add).samples(inputs),
-            has_probes,
-            self._notes,
-        )
 
-    def search(self, judge: search.Judge) -> tuple[ScriptModule, float | None, dict[str, float]]:
-        """The module, its SQNR, and that of each layer."""
-        _LOG.info("Quantizing")
-        module = self._convert(self._notes)
-        score = judge.score(module)
-        if score.passes and not judge.samples:
-            return module, None, {}
-        trial = core.Trial(self._prepared, self._reverted | self.choices)
-        with optimized_execution(False):  # or the last record, which nothing reads, counts as dead code
-            errors = search.layer_errors(trial, judge.samples)
-        if score.passes:
-            return module, score.sqnr, errors
 
-        def passes(names: list[str]) -> bool:
-            tried = judge.score(self._convert(Notes(), _too_sensitive(names)))
-            search.progress(f"With {len(names)} more layers in float: {tried}")
-            return tried.passes
-
-        search.progress(f"The target is missed ({score}), so sensitive layers go back to float")
-        ranked = search.rank(
-            trial, [name for name in trial.layers if name not in self.choices], errors, judge
-        )
-        chosen = search.fewest_in_float(ranked, passes)
-        self._reverted |= _too_sensitive(ranked if chosen is None else chosen)
-        module = self._convert(self._notes)
-        score = judge.score(module)
-        if chosen is None:
-            self._notes.add(
-                f"the accuracy target cannot be met ({score}), "
-                "even with every layer in float that the recipe leaves open",
+def _calibrate(
+    job: Job, model: ScriptModule, inputs: Any, validation: Any, notes: Notes
+) -> tuple[list[Sample], str]:
+    """Returns the samples to judge on, and a description of them."""
+    holdout = Holdout(job.reference.has_state, holds_out=validation is None)
+    if inputs is not None:
+        job.calibrate(holdout.for_calibration(read_samples(model._c, inputs, notes.add)))
+        if not holdout.samples:
+            raise QuantizationError(
+                "inputs is empty, so there is nothing to calibrate on; pass None to do without"
             )
-        elif len(chosen) == len(trial.layers):
-            self._notes.add(
-                "the accuracy target cannot be met with any layer quantized, so all stay in float",
+    samples, measured_on = holdout.samples, "" if inputs is None else str(holdout)
+    if validation is not None:
+        stream = read_samples(model._c, validation, notes.add, "validation input")
+        samples = [sample.copy() for sample, _ in zip(stream, range(_MOST_VALIDATION_INPUTS), strict=False)]
+        if not samples:
+            raise QuantizationError(
+                "validation is empty, so there is nothing to judge on; pass None to do without"
             )
-        return module, score.sqnr, errors
-
-    def qdq_module(self) -> ScriptModule:
-        with using_engine(self._engine):
-            return self._convert(Notes(), debug=True)
-
-    def _convert(self, notes: Notes, extra: Choices | None = None, debug: bool = False) -> ScriptModule:
-        choices = self._reverted | (extra or {}) | self.choices
-        with notes.from_core():
-            return wrap(core.convert(self._prepared, MODES["static"], debug, [], choices))
+        measured_on = (
+            f"{'the first ' * (len(samples) == _MOST_VALIDATION_INPUTS)}{len(samples)} validation inputs"
+        )
+    for sample in samples:
+        job.make_callable(sample.owner)
+    return samples, measured_on
 
 
-def _too_sensitive(names: Iterable[str]) -> Choices:
-    return dict.fromkeys(names, ("float", "it is too sensitive: the accuracy target needs it in float"))
+def _paths(given: str | Iterable[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(given)
+
+
+def _submodules_called(model: ScriptModule, inputs: Any) -> list[str]:
+    """As far as that shows without using up an iterator."""
+    names = (
+        dict.fromkeys(item.method for item in inputs if isinstance(item, Call))
+        if isinstance(inputs, Sequence)
+        else {}
+    )
+    return [owner for name in names if (owner := find_method(model._c, name)[0].rpartition(".")[0])]
 
 
 def _check_options(
-    mode: str, inputs: object, min_sqnr: object, metric: object, max_drop: object, choices: Choices
+    mode: str,
+    has_inputs: bool,
+    target: Target,
+    metric: object,
+    max_seconds: float | None,
+    recipe: Mapping[str, str],
 ) -> None:
     if mode not in MODES:
         raise QuantizationError(f"mode must be 'auto', 'static' or 'dynamic', not {mode!r}")
-    if inputs is None and (
-        mode == "static" or any(precision == "static" for precision, _ in choices.values())
-    ):
+    if not has_inputs and (mode == "static" or "static" in recipe.values()):
         asker = "mode 'static'" if mode == "static" else "the recipe has static layers, and so"
         raise QuantizationError(f"{asker} needs inputs to calibrate on")
-    if (metric is None) != (max_drop is None) or not (metric is None or callable(metric)):
+    if (metric is None) != (target.max_drop is None) or not (metric is None or callable(metric)):
         raise QuantizationError(
             "metric, a function of a module, and max_drop, how far it may fall, go together"
         )
-    for name, value in (("min_sqnr", min_sqnr), ("max_drop", max_drop)):
+    for name, value in {**vars(target), "max_seconds": max_seconds}.items():
         if value is not None and (not isinstance(value, int | float) or math.isnan(value)):
             raise QuantizationError(f"{name} must be a number or None, not {value!r}")
-
-
-def _in_eval_mode(model: ScriptModule) -> ScriptModule:
-    parts: list[Any] = [unwrap(part) for part in model.modules()]
-    if not any(part.hasattr("training") and part.getattr("training") for part in parts):
-        return model
-    return wrap(model._c.__deepcopy__({})).eval()
-
-
-def _measured(
-    report: Report,
-    model: ScriptModule,
-    quantized: ScriptModule,
-    samples: Sequence[measure.Sample],
-    notes: Notes,
-) -> Report:
-    _LOG.info("Measuring size and latency")
-    report = replace(
-        report, float_bytes=measure.saved_size(model), quantized_bytes=measure.saved_size(quantized)
-    )
-    if not samples:
-        return report
-    before, after = measure.latencies([model, quantized], samples)
-    if after > _TIMING_NOISE * before:
-        notes.add(
-            f"the result is slower than float on this machine: {after:.3g} ms against {before:.3g} ms",
+    if not 0 <= (target.min_agreement or 0) <= 1:
+        raise QuantizationError(
+            f"min_agreement is a share from 0 to 1, such as 0.98, not {target.min_agreement}"
         )
-    return replace(report, float_latency_ms=before, quantized_latency_ms=after)
+    if (max_seconds or 0) < 0:
+        raise QuantizationError(f"max_seconds cannot be negative, as {max_seconds} is")

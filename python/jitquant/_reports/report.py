@@ -9,12 +9,12 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from jitquant._base.errors import QuantizationError
-from jitquant._reports import text as _text
+from jitquant._reports import text
 from jitquant._reports.recipe import check_format, make_recipe
 
 _FORMAT, _VERSION = "jitquant-report", 1
 # JSON has no infinity. A number in its place, unlike null or a string, still compares rightly.
-_INFINITE_DB = 999.0
+_INFINITE, _UNBOUNDED = 999.0, ("sqnr", "divergence")
 
 
 @dataclass(frozen=True)
@@ -25,16 +25,41 @@ class Layer:
     path: str  # the submodule that holds the op; empty for the root
     method: str
     op: str
-    precision: str  # static, dynamic, float16, table8, table4 or float
+    precision: str  # one of recipe.PRECISIONS
     kernel: str  # empty if the layer stays in float
     reason: str  # why it stays in float
     weight_bytes: int  # in float
     sqnr: float | None = None  # the layer's own error, in dB
+    stepped_from: str = ""  # the faster precision that the accuracy target ruled out
+    harm: float | None = (
+        None  # the share of the allowed error that the layer would have used at that precision
+    )
+
+
+@dataclass(frozen=True)
+class OutputFigures:
+    """How near one output is to float's. A figure is None where it does not apply or was not measured."""
+
+    position: str  # the indices and keys that lead to it in the result
+    kind: str  # values, logits, channel_logits, probabilities, odds, labels or selection
+    sqnr: float | None = None
+    agreement: float | None = None  # the share of the decisions that are float's
+    decisions: int = 0
+    divergence: float | None = None  # Kullback-Leibler, in nats a decision
+
+
+@dataclass(frozen=True)
+class MethodFigures:
+    name: str
+    calls: int
+    outputs: list[OutputFigures]
+    float_latency_ms: float | None = None
+    quantized_latency_ms: float | None = None
 
 
 @dataclass(frozen=True)
 class Report:
-    """The layers and the totals. Latency and SQNR are None if there were no inputs to measure with."""
+    """The layers and the totals. SQNR, agreement and divergence are the worst of any output, if measured."""
 
     layers: list[Layer]
     engine: str
@@ -44,6 +69,17 @@ class Report:
     quantized_latency_ms: float | None = None
     sqnr: float | None = None
     warnings: list[str] = field(default_factory=list)
+    agreement: float | None = None
+    divergence: float | None = None
+    methods: list[MethodFigures] = field(default_factory=list)
+    measured_on: str = ""
+    target_met: bool | None = None
+    cpu: str = ""
+    threads: int | None = None
+    depends_on_batch: bool | None = None  # whether a row's result can change with the other rows of its batch
+    dropped: list[str] = field(default_factory=list)  # methods and attributes, other than parameters
+    float_top1: float | None = None
+    quantized_top1: float | None = None
 
     @property
     def recipe(self) -> dict[str, Any]:
@@ -51,18 +87,21 @@ class Report:
         return make_recipe({layer.name: layer.precision for layer in self.layers})
 
     def to_json(self) -> str:
-        """Strict JSON. An SQNR of plus or minus infinity is written as 999 or -999."""
-        document = {"format": _FORMAT, "version": _VERSION, **asdict(self)}
-        for entry in (document, *document["layers"]):
-            entry["sqnr"] = finite_db(entry["sqnr"])
+        """Strict JSON. Plus or minus infinity is written as 999 or -999."""
+        document = {"format": _FORMAT, "version": _VERSION, **asdict(self, dict_factory=_finite_fields)}
         return json.dumps(document, indent=2, allow_nan=False)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Report:
         try:
-            document = check_format(json.loads(text), _FORMAT, _VERSION, "the report")
-            values = _own_fields(cls, document)
+            values = _own_fields(cls, check_format(json.loads(text), _FORMAT, _VERSION, "the report"))
             values["layers"] = [Layer(**_own_fields(Layer, layer)) for layer in values["layers"]]
+            methods = [_own_fields(MethodFigures, method) for method in values.get("methods", [])]
+            for method in methods:
+                method["outputs"] = [
+                    OutputFigures(**_own_fields(OutputFigures, output)) for output in method["outputs"]
+                ]
+            values["methods"] = [MethodFigures(**method) for method in methods]
             return cls(**values)
         except QuantizationError:
             raise
@@ -70,58 +109,41 @@ class Report:
             raise QuantizationError(f"the report is malformed: {error}") from None
 
     def __str__(self) -> str:
-        parts = [_align([LAYER_COLUMNS, *map(layer_row, self.layers)])] if self.layers else []
-        parts.append(_align([SUMMARY_COLUMNS, *summary_rows(self)]))
-        parts.append(headline(self))
-        return "\n\n".join(parts + [f"Warning: {_text.printable(text)}" for text in self.warnings])
+        from jitquant._reports.tables import as_text
+
+        return as_text(self)
 
 
-LAYER_COLUMNS = ("Layer", "Op", "Precision", "Weights", "SQNR", "Kernel, or why it stays in float")
-SUMMARY_COLUMNS = ("", "Float", "Quantized", "")
-
-
-def layer_row(layer: Layer) -> tuple[str, ...]:
+def worst_of(methods: Sequence[MethodFigures]) -> tuple[float | None, float | None, float | None]:
+    """SQNR, agreement and divergence."""
+    outputs = [output for method in methods for output in method.outputs]
     return (
-        layer.name,
-        layer.op.removeprefix("aten::"),
-        layer.precision,
-        _text.size(layer.weight_bytes) if layer.weight_bytes else "-",
-        _text.decibels(layer.sqnr),
-        layer.kernel or layer.reason,
+        min((output.sqnr for output in outputs if output.sqnr is not None), default=None),
+        min((output.agreement for output in outputs if output.agreement is not None), default=None),
+        max((output.divergence for output in outputs if output.divergence is not None), default=None),
     )
 
 
-def summary_rows(report: Report) -> list[tuple[str, ...]]:
-    sizes = report.float_bytes, report.quantized_bytes
-    times = report.float_latency_ms, report.quantized_latency_ms
-    rows: list[tuple[str, ...]] = [("Size", *map(_text.size, sizes), _text.gain(*sizes, "smaller", "larger"))]
-    if None not in times:
-        rows.append(("Latency", *map(_text.milliseconds, times), _text.gain(*times, "faster", "slower")))
-    if report.sqnr is not None:
-        rows.append(("SQNR", "", _text.decibels(report.sqnr), ""))
-    return rows
+def describe_fidelity(methods: Sequence[MethodFigures]) -> str:
+    sqnr, agreement, divergence = worst_of(methods)
+    parts = [
+        (sqnr, text.decibels(sqnr)),
+        (agreement, f"{text.percent(agreement)} agree"),
+        (divergence, f"divergence {text.nats(divergence)}"),
+    ]
+    return ", ".join(words for value, words in parts if value is not None)
 
 
-def headline(report: Report) -> str:
-    count = sum(layer.precision != "float" for layer in report.layers)
-    return f"Quantized {count} of {len(report.layers)} layers for the {report.engine} engine."
+def _finite_fields(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    def finite(value: float) -> float:
+        return -_INFINITE if math.isnan(value) else max(-_INFINITE, min(value, _INFINITE))
+
+    return {key: finite(value) if key in _UNBOUNDED and value is not None else value for key, value in fields}
 
 
-def finite_db(value: float | None) -> float | None:
-    if value is None:
-        return None
-    return -_INFINITE_DB if math.isnan(value) else max(-_INFINITE_DB, min(value, _INFINITE_DB))
-
-
-def _own_fields(cls: type[Layer | Report], entry: Any) -> dict[str, Any]:
+def _own_fields(cls: Any, entry: Any) -> dict[str, Any]:
     # Unknown keys are dropped, so that a field can be added without a new format version.
     values = {key: value for key, value in entry.items() if key in cls.__dataclass_fields__}
-    if values.get("sqnr") in (_INFINITE_DB, -_INFINITE_DB):
-        values["sqnr"] *= math.inf
-    return values
-
-
-def _align(rows: Sequence[Sequence[str]]) -> str:
-    cells = [[_text.printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    return values | {
+        key: values[key] * math.inf for key in _UNBOUNDED if values.get(key) in (_INFINITE, -_INFINITE)
+    }

@@ -31,6 +31,19 @@ def decibels(value: float | None) -> str:
     return f"{value:.1f} dB"
 
 
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.1%}"
+
+
+def nats(divergence: float | None) -> str:
+    return "-" if divergence is None else f"{divergence:.2g}"
+
+
+def some(names: list[str], shown: int = 2) -> str:
+    rest = len(names) - shown
+    return ", ".join(names[:shown]) + (f" and {rest} more" if rest > 0 else "")
+
+
 def gain(before: float | None, after: float | None, better: str, worse: str) -> str:
     """A ratio such as "3.9x smaller"; empty if a side was not measured."""
     if not before or not after:

@@ -11,6 +11,7 @@ import typer
 from jitquant.cli._compare import compare
 from jitquant.cli._demo import demo
 from jitquant.cli._inspect import inspect
+from jitquant.cli._options import CommandWithCalls
 from jitquant.cli._quantize import quantize
 
 __all__ = ["main"]
@@ -44,9 +45,9 @@ def main() -> None:
         pretty_exceptions_enable=False,
         rich_markup_mode="markdown",
         context_settings={"help_option_names": ["-h", "--help"]},
-        epilog="Exit codes: 0 done, 1 below --min-sqnr, 2 bad arguments or files, 3 a bug, 130 interrupted.",
+        epilog="Exit codes: 0 done, 1 target missed, 2 bad arguments or files, 3 a bug, 130 interrupted.",
     )
     app.callback()(_root)
     for command in (quantize, inspect, compare, demo):
-        app.command()(command)
+        app.command(cls=CommandWithCalls)(command)
     app(prog_name="jitquant")

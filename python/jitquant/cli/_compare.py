@@ -2,40 +2,65 @@
 
 from __future__ import annotations
 
+import json
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
-import torch
 import typer
 from torch.jit import ScriptModule
 
 from jitquant._backend.torch import using_engine
+from jitquant._base.calls import Sample, find_method
 from jitquant._base.errors import QuantizationError, gist
 from jitquant._base.state import preserved
 from jitquant._files.models import load_model
-from jitquant._judging.measure import Fidelity, Sample, call, latencies
-from jitquant._reports import text as _text
-from jitquant._reports.report import SUMMARY_COLUMNS, Report, finite_db, summary_rows
+from jitquant._judging.comparison import Comparison
+from jitquant._judging.reference import Reference
+from jitquant._judging.summary import summarize
+from jitquant._judging.target import Target
+from jitquant._reports import text
+from jitquant._reports.report import Report, describe_fidelity
 from jitquant.cli import _options
-from jitquant.cli._inputs import Inputs
+from jitquant.cli._inputs import Inputs, Reading, owners_of, sources_of
+from jitquant.cli._labels import TopOne
 from jitquant.cli._layout import Layout
 from jitquant.cli._signature import describe
+from jitquant.cli._tables import show_figures
 from jitquant.cli._terminal import ExitCode, log, terminal
 
 _KEPT_FOR_TIMING = 8
 _PROGRESS_EVERY = 100
+_FIGURES = (
+    *(
+        "engine",
+        "cpu",
+        "threads",
+        "float_bytes",
+        "quantized_bytes",
+        "float_latency_ms",
+        "quantized_latency_ms",
+    ),
+    *("sqnr", "agreement", "divergence", "float_top1", "quantized_top1", "methods"),
+)
 
 
 def compare(
     reference: Annotated[Path, typer.Argument(metavar="FLOAT", help="The float TorchScript file.")],
     candidate: Annotated[Path, typer.Argument(metavar="QUANTIZED", help="The quantized one, by any tool.")],
-    inputs: Annotated[Path, _options.INPUTS],
+    inputs: _options.InputsOption = None,
+    call: _options.CallOption = None,
+    labels: _options.LabelsOption = None,
     layout: _options.LayoutOption = Layout.auto,
     batch_size: _options.BatchSizeOption = None,
     keys: _options.KeysOption = None,
     min_sqnr: Annotated[
         str, typer.Option(metavar="DB", help="Exit with 1 if the outputs are not this close.")
     ] = "off",
+    min_agreement: Annotated[
+        str | None, typer.Option(metavar="SHARE", help="Exit with 1 if fewer of the decisions are float's.")
+    ] = None,
     engine: _options.EngineOption = None,
     as_json: _options.JsonOption = False,
 ) -> None:
@@ -43,63 +68,92 @@ def compare(
 
     Use inputs that calibration did not see.
     """
-    floor = _options.threshold(min_sqnr)
+    target = Target(_options.threshold(min_sqnr), _options.share(min_agreement))
     with terminal(as_json) as term, using_engine(engine.value if engine else None) as engine_name:
-        paths = reference, candidate
+        if not inputs and not call:
+            raise QuantizationError("compare needs --inputs PATH or --call METHOD PATH")
+        top_one = TopOne(labels) if labels else None
         log.info("Loading the models")
-        modules = [load_model(path)[0].eval() for path in paths]
-        samples = Inputs(inputs, modules[0], reference, layout, batch_size, keys)
+        original, module = (load_model(path)[0].eval() for path in (reference, candidate))
+        sources = sources_of(original, inputs, call)
+        _require_methods(module, candidate, [method for method, _ in sources])
+        model = Reference(original, owners_of(sources))
+        samples = Inputs(sources, model, reference, Reading(layout, batch_size, keys))
         term.note("Inputs", str(samples))
 
         log.info("Comparing outputs")
-        fidelity, count = Fidelity(), 0
-        timed: list[Sample] = []
-        with preserved(modules[0]) as first, preserved(modules[1]) as second, torch.no_grad():
-            for count, sample in enumerate(samples, 1):
-                want = _run(first, reference, sample, samples.origin)
-                fidelity.add(want, _run(second, candidate, sample, samples.origin))
-                if count <= _KEPT_FOR_TIMING:
+        comparison, timed = Comparison(model.outputs, target.min_agreement is not None), []
+        counts: Counter[str] = Counter()
+        with preserved(model.module) as first, preserved(module) as second:
+            for sample in samples:
+                results = _run(model, first, reference, sample), _run(model, second, candidate, sample)
+                comparison.add(sample.method, *results)
+                if top_one:
+                    top_one.add(*results)
+                counts[sample.method] += 1
+                if counts[sample.method] <= _KEPT_FOR_TIMING:
                     timed.append(sample)
-                if count % _PROGRESS_EVERY == 0:
-                    log.info("Compared %d calls", count)
-        sqnr = fidelity.sqnr
-        if sqnr is None and floor is not None:
-            raise QuantizationError("--min-sqnr cannot be checked: the model has no floating-point output")
+                if counts.total() % _PROGRESS_EVERY == 0:
+                    log.info("Compared %d calls", counts.total())
+        methods = comparison.figures()
+        if reason := target.unmeasured(methods):
+            raise QuantizationError(f"the target cannot be checked: {reason}")
 
         log.info("Timing")
-        before, after = latencies(modules, timed)
-        sizes = reference.stat().st_size, candidate.stat().st_size
-        report = Report([], engine_name, *sizes, before, after, sqnr)
-        passed = floor is None or (sqnr is not None and sqnr >= floor)
-        threads = torch.get_num_threads()
-
+        report = summarize(
+            model, module, timed, methods, engine_name, (reference.stat().st_size, candidate.stat().st_size)
+        )
+        report = replace(
+            top_one.added_to(report) if top_one else report, target_met=target.load(methods) <= 1
+        )
+        if report.sqnr is None and report.agreement is None:
+            term.warn("on these inputs the models gave nothing to compare")
+        document = json.loads(report.to_json())
         term.json(
             {
                 "format": "jitquant-comparison",
                 "version": 1,
-                "engine": report.engine,
-                "threads": threads,
-                "calls": count,
-                "float_bytes": sizes[0],
-                "quantized_bytes": sizes[1],
-                "float_latency_ms": before,
-                "quantized_latency_ms": after,
-                "sqnr": finite_db(sqnr),
-                "min_sqnr": floor,
-                "passed": passed,
+                "calls": counts.total(),
+                **{key: document[key] for key in _FIGURES},
+                "min_sqnr": target.min_sqnr,
+                "min_agreement": target.min_agreement,
+                "passed": report.target_met,
             }
         )
-        term.table(SUMMARY_COLUMNS, summary_rows(report), right=(1, 2))
-        term.line(f"Calls: {count}. Engine: {report.engine}. Threads: {threads}.")
-        if not passed:
-            term.error(f"the SQNR ({_text.decibels(sqnr)}) is below --min-sqnr {floor:g}")
+        show_figures(term, report)
+        term.line(
+            f"Calls: {counts.total()}. Engine: {report.engine}. Threads: {report.threads}. CPU: {report.cpu}."
+        )
+        if not report.target_met:
+            term.error(why_missed(report, target))
             raise typer.Exit(ExitCode.BELOW_THRESHOLD)
 
 
-def _run(module: ScriptModule, path: Path, sample: Sample, origin: str) -> Any:
+def why_missed(report: Report, target: Target) -> str:
+    if reason := target.unmeasured(report.methods):
+        return f"the target cannot be checked: {reason}"
+    if report.sqnr is not None and target.min_sqnr is not None and report.sqnr < target.min_sqnr:
+        return f"the SQNR ({text.decibels(report.sqnr)}) is below --min-sqnr {target.min_sqnr:g}"
+    if report.agreement is not None and report.agreement < (target.min_agreement or 0):
+        return (
+            f"the agreement ({text.percent(report.agreement)}) is below --min-agreement "
+            f"{target.min_agreement:g}"
+        )
+    return f"the accuracy target is missed ({describe_fidelity(report.methods)})"
+
+
+def _require_methods(module: ScriptModule, path: Path, methods: list[str]) -> None:
+    for method in methods:
+        try:
+            find_method(module._c, method)
+        except QuantizationError as error:
+            raise QuantizationError(f"{path}: {error}") from None
+
+
+def _run(model: Reference, module: ScriptModule, path: Path, sample: Sample) -> Any:
     try:
-        return call(module, sample)
+        return model.call(module, sample)
     except Exception as error:  # a model can raise anything
         raise QuantizationError(
-            f"{path} rejects {describe(sample.args)} from {origin}: {gist(error)}"
+            f"{path} rejects {describe(sample.args)} from {sample.origin}: {gist(error)}"
         ) from None

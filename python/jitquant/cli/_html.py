@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import jinja2
 
-from jitquant._reports import text as _text
-from jitquant._reports.report import LAYER_COLUMNS, Layer, Report, headline, layer_row, summary_rows
+from jitquant._reports import tables, text
+from jitquant._reports.report import Layer, Report
 
 _WORST_SHOWN = 5
 
@@ -27,9 +27,9 @@ def render(report: Report, title: str) -> str:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=lambda value: _text.printable(value) if isinstance(value, str) else value,
+        finalize=lambda value: text.printable(value) if isinstance(value, str) else value,
     )
-    environment.filters["decibels"] = _text.decibels
+    environment.filters["decibels"] = text.decibels
     bars = [
         # Noise as strong as the signal is the end of the scale.
         _Bar(row, layer, 100 * 10 ** (-max(layer.sqnr, 0) / 20))
@@ -39,10 +39,16 @@ def render(report: Report, title: str) -> str:
     return environment.get_template("report.html").render(
         title=title,
         report=report,
-        headline=headline(report),
-        summary=summary_rows(report),
-        columns=LAYER_COLUMNS,
-        rows=[layer_row(layer) for layer in report.layers],
+        headline=tables.headline(report),
+        remarks=tables.remarks(report),
+        summary=tables.summary_rows(report),
+        sections=[
+            ("Outputs", tables.OUTPUT_COLUMNS, tables.output_rows(report)),
+            ("Methods", tables.METHOD_COLUMNS, tables.method_rows(report)),
+            ("Layers that stepped down", tables.STEP_COLUMNS, tables.step_rows(report)),
+        ],
+        columns=tables.LAYER_COLUMNS,
+        rows=[tables.layer_row(layer) for layer in report.layers],
         bars=bars,
         worst=sorted(bars, key=lambda bar: -bar.percent)[:_WORST_SHOWN],
         ticks=_ticks(max((bar.percent for bar in bars), default=0)),

@@ -1,38 +1,94 @@
-"""The calls that --inputs stands for, read one at a time."""
+"""The calls that --inputs and --call stand for, read one at a time."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from torch.jit import ScriptModule
 
+from jitquant._base.calls import Sample, find_method, public_methods
 from jitquant._base.errors import QuantizationError
 from jitquant._files.archive import traced_inputs
-from jitquant._judging.measure import Sample
+from jitquant._judging.reference import Reference
 from jitquant.cli._arrays import find_files, read_file
 from jitquant.cli._layout import Detector, Layout, calls, rows
 from jitquant.cli._signature import Arguments, Signature, describe
 
 
+@dataclass(frozen=True)
+class Reading:
+    """How files are cut into calls."""
+
+    layout: Layout = Layout.auto
+    batch_size: int | None = None
+    keys: str | None = None
+
+
+def sources_of(module: ScriptModule, inputs: Path | None, calls: Any) -> list[tuple[str, Path]]:
+    """Each method by its full name, with the path of its inputs."""
+    if inputs and not module._c._has_method("forward"):
+        methods = ", ".join(list(public_methods(module._c))[:8]) or "none"
+        raise QuantizationError(
+            f"the model has no forward method to give --inputs to: use --call METHOD PATH; it has {methods}"
+        )
+    named = [(find_method(module._c, name)[0], Path(path)) for name, path in calls or ()]
+    return [("forward", inputs), *named] if inputs else named
+
+
+def owners_of(sources: Sequence[tuple[str, Path]]) -> list[str]:
+    return [owner for method, _ in sources if (owner := method.rpartition(".")[0])]
+
+
 class Inputs:
-    """Iterates over samples. The first is tried on the model at once, and fixes the layout."""
+    """Iterates over the samples of all sources, in order."""
+
+    def __init__(
+        self, sources: Sequence[tuple[str, Path]], reference: Reference, model_path: Path, reading: Reading
+    ) -> None:
+        self._parts: list[Sequence[Sample] | _Source] = []
+        earlier: list[Sample] = []
+        for method, path in sources:
+            if str(path) == "-":
+                if required := Signature(reference.module, method, None).required:
+                    raise QuantizationError(
+                        f"--call {method} needs a path, as that method takes {', '.join(required)}"
+                    )
+                self._parts.append([Sample((), {}, method, f"--call {method}")])
+            else:
+                self._parts.append(_Source(method, path, reference, earlier, model_path, reading))
+            earlier = [*earlier, next(iter(self._parts[-1]))] if reference.has_state else []
+
+    def __iter__(self) -> Iterator[Sample]:
+        return (sample for part in self._parts for sample in part)
+
+    def __str__(self) -> str:
+        return "; ".join(str(part) for part in self._parts if isinstance(part, _Source))
+
+
+class _Source:
+    """The samples of one path. The first is tried at once, after `earlier`, and fixes the layout."""
 
     def __init__(
         self,
+        method: str,
         path: Path,
-        module: ScriptModule,
+        reference: Reference,
+        earlier: Sequence[Sample],
         model_path: Path,
-        layout: Layout,
-        batch_size: int | None,
-        keys: str | None,
+        reading: Reading,
     ) -> None:
+        layout, batch_size, keys = reading.layout, reading.batch_size, reading.keys
         if batch_size and layout not in (Layout.auto, Layout.batch):
             raise QuantizationError(f"--batch-size does not go with --layout {layout.value}")
-        self._files = find_files(path)
-        self._signature = Signature(module, [key.strip() for key in keys.split(",")] if keys else None)
+        self._method, self._files = method, find_files(path)
+        self._signature = Signature(
+            reference.module, method, [key.strip() for key in keys.split(",")] if keys else None
+        )
         self._layout = Layout.batch if batch_size else layout
         self._batch_size = batch_size or 1
 
@@ -40,9 +96,10 @@ class Inputs:
         if first is None:
             raise QuantizationError(f"no inputs in {path}: the list is empty")
         origin, record, one_of_several = first
-        self.origin = origin  # where the latest sample came from
         with _naming(origin):
-            self._settle_layout(Detector(module, self._signature, record), record, one_of_several, model_path)
+            self._settle_layout(
+                Detector(reference, earlier, self._signature, record), record, one_of_several, model_path
+            )
             self.first = next(calls(self._signature, record, self._layout, self._batch_size))
         if self._signature.unused:
             names = ", ".join(sorted(self._signature.unused))
@@ -50,14 +107,15 @@ class Inputs:
 
     def __iter__(self) -> Iterator[Sample]:
         for origin, record, _ in self._records():
-            self.origin = origin
             with _naming(origin):
-                yield from map(Sample, calls(self._signature, record, self._layout, self._batch_size))
+                for arguments in calls(self._signature, record, self._layout, self._batch_size):
+                    yield Sample(arguments, {}, self._method, origin)
             if (rows(self._signature, record) or 0) % self._batch_size:
                 warnings.warn(f"rows that do not fill a batch of {self._batch_size} are unused", stacklevel=1)
 
     def __str__(self) -> str:
-        return f"each call gets {describe(self.first)} (--layout {self._layout.value})"
+        subject = "each call" if self._method == "forward" else f"each call of {self._method}"
+        return f"{subject} gets {describe(self.first)} (--layout {self._layout.value})"
 
     def _records(self) -> Iterator[tuple[str, Arguments, bool]]:
         for file in self._files:
@@ -79,7 +137,7 @@ class Inputs:
         else:
             first = next(calls(self._signature, record, self._layout, self._batch_size))
             given = f"gives {describe(first)} with --layout {self._layout.value}"
-        traced = traced_inputs(model_path)
+        traced = traced_inputs(model_path, self._method)
         expected = f" (it was traced with {describe(traced)})" if traced else ""
         raise QuantizationError(f"{given}, which the model rejects{expected}: {detector.cause(self._layout)}")
 

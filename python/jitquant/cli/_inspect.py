@@ -10,14 +10,16 @@ import torch
 from torch.jit import ScriptModule
 
 import jitquant
+from jitquant._base.calls import public_methods
 from jitquant._base.errors import QuantizationError
 from jitquant._base.state import attributes
 from jitquant._base.trees import tensors_in
-from jitquant._files.archive import open_archive, records, traced_inputs
+from jitquant._files.archive import is_flatbuffer, open_archive, records, traced_inputs
 from jitquant._files.models import load_model
 from jitquant._quantizing.quantize import preview
-from jitquant._reports import text as _text
-from jitquant._reports.report import LAYER_COLUMNS, Layer, layer_row
+from jitquant._reports import text
+from jitquant._reports.report import Layer
+from jitquant._reports.tables import LAYER_COLUMNS, layer_row
 from jitquant.cli import _options
 from jitquant.cli._signature import describe, method_signature
 from jitquant.cli._tables import count_precisions
@@ -35,8 +37,15 @@ def inspect(model: _options.ModelArgument, as_json: _options.JsonOption = False)
     with terminal(as_json) as term:
         log.info("Loading %s", model)
         module, extra_files = load_model(model)
-        schemas = [module._c._get_method(name).schema for name in module._c._method_names()]
-        methods = {s.name: f"{method_signature(s)} -> {s.returns[0].type.annotation_str}" for s in schemas}
+        schemas = {name: module._c._get_method(name).schema for name in module._c._method_names()}
+        if "forward" not in schemas:  # then its children are what is called
+            schemas |= {
+                name: m.schema for name, m in public_methods(module._c).items() if name.count(".") == 1
+            }
+        methods = {
+            name: f"{name.removesuffix(s.name)}{method_signature(s)} -> {s.returns[0].type.annotation_str}"
+            for name, s in schemas.items()
+        }
         traced = describe(traced_inputs(model)) or None
         total = model.stat().st_size
         parts, modules = _bytes_by_part(model), _bytes_by_module(module)
@@ -62,7 +71,7 @@ def inspect(model: _options.ModelArgument, as_json: _options.JsonOption = False)
                 "layers": [asdict(layer) for layer in layers],
             }
         )
-        term.table(["Methods"], [[text] for text in methods.values()])
+        term.table(["Methods"], [[line] for line in methods.values()])
         if traced:
             term.line(f"Traced with {traced}")
         if extra_files:
@@ -97,6 +106,8 @@ def _layers(module: ScriptModule) -> tuple[list[Layer], bool]:
 
 def _bytes_by_part(path: Path) -> dict[str, int]:
     sizes: Counter[str] = Counter()
+    if is_flatbuffer(path):
+        return {}
     with open_archive(path) as archive:
         for name, entry in records(archive).items():
             if part := _PARTS.get(name.partition("/")[0].removesuffix(".pkl")):
@@ -124,4 +135,4 @@ def _bytes_by_module(module: ScriptModule) -> dict[str, int]:
 
 
 def _share_rows(sizes: list[tuple[str, int]], total: int) -> list[tuple[str, str, str]]:
-    return [(name, _text.size(size), f"{size / total:.0%}") for name, size in sizes]
+    return [(name, text.size(size), f"{size / total:.0%}") for name, size in sizes]

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from enum import Enum
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.jit import ScriptModule
 from torch.utils._pytree import tree_leaves, tree_leaves_with_path
 
+from jitquant._base.calls import Sample
 from jitquant._base.errors import QuantizationError, gist
-from jitquant._judging.measure import Sample, outputs
+from jitquant._base.state import preserved
+from jitquant._judging.reference import Reference
 from jitquant.cli._signature import Arguments, Signature, describe, is_array, map_arrays
 
 _LARGEST_TRIAL = 2**24  # elements; trying more than this in one call could exhaust memory
@@ -55,8 +56,11 @@ def calls(
 class Detector:
     """Tries the layouts of one record on the model."""
 
-    def __init__(self, module: ScriptModule, signature: Signature, record: Arguments) -> None:
-        self._module, self._signature, self._record = module, signature, record
+    def __init__(
+        self, reference: Reference, earlier: Sequence[Sample], signature: Signature, record: Arguments
+    ) -> None:
+        self._reference, self._earlier = reference, earlier
+        self._signature, self._record = signature, record
         self._rows = rows(signature, record)
         self._errors: dict[Layout, str] = {}
 
@@ -89,12 +93,16 @@ class Detector:
 
     def _run(self, layout: Layout, batch_size: int = 1, count: int = 1) -> list[Any] | None:
         arguments = itertools.islice(calls(self._signature, self._record, layout, batch_size), count)
-        samples = [Sample(args) for args in arguments]
+        samples = [Sample(args, {}, self._signature.method) for args in arguments]
         try:
-            return [outputs(self._module, [sample])[0] for sample in samples]
+            return [self._result(sample) for sample in samples]
         except Exception as error:  # a model can raise anything
             self._errors[layout] = gist(error)
             return None
+
+    def _result(self, sample: Sample) -> Any:
+        with preserved(self._reference.module) as running:
+            return [self._reference.call(running, each) for each in (*self._earlier, sample)][-1]
 
     def _rows_are_independent(self) -> bool:
         """False if the first axis is more likely time than batch: two rows together give another result."""

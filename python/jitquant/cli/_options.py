@@ -3,13 +3,36 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from jitquant._backend.torch import ENGINE_HELP, Engine
 from jitquant.cli._layout import Layout
+
+
+class CommandWithCalls(TyperCommand):
+    """Typer has no annotation for an option that takes two values and can be repeated."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        for parameter in self.params:
+            if "--call" in parameter.opts:
+                parameter.nargs = 2
+
+
+def share(text: str | None) -> float | None:
+    """The value of --min-agreement."""
+    if text is None:
+        return None
+    with suppress(ValueError):
+        value = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+        if 0 <= value <= 1:
+            return value
+    raise typer.BadParameter(f"{text!r} is no share, such as 0.98 or 98%", param_hint="--min-agreement")
 
 
 def threshold(text: str) -> float | None:
@@ -30,6 +53,26 @@ INPUTS = typer.Option(
     help="Sample inputs: a .npy, .npz, .safetensors or .pt file, or a folder of them.",
     rich_help_panel="Inputs",
 )
+InputsOption = Annotated[Path | None, INPUTS]
+CallOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--call",
+        metavar="METHOD PATH",
+        help="Inputs for another method than forward, or for a submodule, in order. Can be repeated. "
+        "The PATH of a method without arguments is -.",
+        rich_help_panel="Inputs",
+    ),
+]
+LabelsOption = Annotated[
+    Path | None,
+    typer.Option(
+        "--labels",
+        metavar="FILE",
+        help="The true class of each input, to measure top-1 accuracy.",
+        rich_help_panel="Inputs",
+    ),
+]
 LayoutOption = Annotated[
     Layout,
     typer.Option(

@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 from contextlib import ExitStack
+from dataclasses import replace
 from enum import Enum
 from pathlib import Path
 from typing import Annotated, Literal
@@ -15,22 +16,26 @@ from torch.jit import ScriptModule
 
 import jitquant
 from jitquant import ondevice
+from jitquant._backend.torch import using_engine
 from jitquant._base.errors import QuantizationError
 from jitquant._base.state import attributes
 from jitquant._files.models import load_model
 from jitquant._files.writing import check_destination, staged
+from jitquant._judging.reference import Reference
+from jitquant._judging.target import DEFAULT_MIN_SQNR, Target
 from jitquant._reports import text as _text
 from jitquant._reports.recipe import make_recipe, read_recipe
 from jitquant._reports.report import Report
 from jitquant.cli import _options
+from jitquant.cli._compare import why_missed
 from jitquant.cli._formats import Format, choose_format, write, write_mobile
 from jitquant.cli._html import render
-from jitquant.cli._inputs import Inputs
+from jitquant.cli._inputs import Inputs, Reading, owners_of, sources_of
+from jitquant.cli._labels import TopOne
 from jitquant.cli._layout import Layout
 from jitquant.cli._tables import show_report
 from jitquant.cli._terminal import ExitCode, Terminal, log, terminal
 
-_DEFAULT_MIN_SQNR = "12"
 _BUNDLED_INPUTS = 4
 
 
@@ -43,7 +48,17 @@ class Mode(str, Enum):
 def quantize(
     model: _options.ModelArgument,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT", help="The file to write.")],
-    inputs: Annotated[Path | None, _options.INPUTS] = None,
+    inputs: _options.InputsOption = None,
+    call: _options.CallOption = None,
+    validation: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="PATH",
+            help="Inputs to judge on, in place of some held out of the others.",
+            rich_help_panel="Inputs",
+        ),
+    ] = None,
+    labels: _options.LabelsOption = None,
     layout: _options.LayoutOption = Layout.auto,
     batch_size: _options.BatchSizeOption = None,
     keys: _options.KeysOption = None,
@@ -51,9 +66,23 @@ def quantize(
         list[str] | None,
         typer.Option(metavar="GLOB", help="Leave the submodules with this path in float. Can be repeated."),
     ] = None,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PATH", help="Keep this submodule callable, or attribute settable. Can be repeated."
+        ),
+    ] = None,
     min_sqnr: Annotated[
-        str, typer.Option(metavar="DB", help="Return layers to float until the output is this close, or off.")
-    ] = _DEFAULT_MIN_SQNR,
+        str | None,
+        typer.Option(metavar="DB", help="Step layers down until every output is this close, or off."),
+    ] = None,
+    min_agreement: Annotated[
+        str | None,
+        typer.Option(metavar="SHARE", help="Step layers down until this share of the decisions is float's."),
+    ] = None,
+    max_seconds: Annotated[
+        float | None, typer.Option(min=0, metavar="S", help="Stop the accuracy search after this long.")
+    ] = None,
     mode: Annotated[
         Mode, typer.Option("--mode", metavar="MODE", help="static, dynamic, or auto to choose by layer.")
     ] = Mode.auto,
@@ -83,21 +112,41 @@ def quantize(
 
     With --inputs, convolutions are quantized too, and the result is measured against the float model.
     """
-    floor = _options.threshold(min_sqnr)
+    target = Target(
+        DEFAULT_MIN_SQNR if min_sqnr is None else _options.threshold(min_sqnr), _options.share(min_agreement)
+    )
+    reading = Reading(layout, batch_size, keys)
     with terminal(as_json) as term:
         chosen = choose_format(file_format, output, inputs is not None)
-        if chosen is Format.ondevice and (
-            skip or engine or recipe or save_recipe or report or min_sqnr != _DEFAULT_MIN_SQNR
-        ):
+        tuning = (
+            skip,
+            keep,
+            call,
+            validation,
+            labels,
+            min_agreement,
+            max_seconds,
+            engine,
+            recipe,
+            save_recipe,
+            report,
+        )
+        if chosen is Format.ondevice and (any(tuning) or target.min_sqnr != DEFAULT_MIN_SQNR):
             raise QuantizationError(
-                "--format ondevice leaves quantizing to the device, so --skip, --min-sqnr, --engine, "
-                "--recipe, --save-recipe and --report do not apply"
+                "--format ondevice leaves quantizing to the device, so --skip, --keep, --call, --engine and "
+                "the options for accuracy, recipes and reports do not apply"
             )
-        if inputs is None and (batch_size or keys or layout is not Layout.auto):
-            raise QuantizationError("--layout, --batch-size and --keys need --inputs")
-        if inputs is None and floor is not None and min_sqnr != _DEFAULT_MIN_SQNR:
-            raise QuantizationError("--min-sqnr needs --inputs, to measure the result with")
-        _check_destinations([output, report, save_recipe], [model, inputs], force)
+        if not (inputs or call or validation):
+            if reading != Reading() or labels:
+                raise QuantizationError("--layout, --batch-size, --keys and --labels need --inputs")
+            if target.unmeasured([]):
+                asker = "--min-sqnr" if min_agreement is None else "--min-agreement"
+                raise QuantizationError(f"{asker} needs --inputs, to measure the result with")
+        called = [Path(pair[1]) for pair in call or ()]
+        _check_destinations(
+            [output, report, save_recipe], [model, inputs, validation, labels, *called], force
+        )
+        top_one = TopOne(labels) if labels else None
         decisions = make_recipe(read_recipe(recipe)) if recipe else None
 
         log.info("Loading %s", model)
@@ -106,29 +155,40 @@ def quantize(
             # Before the inputs are tried on it, which dropout would confuse.
             term.warn("the model was saved in training mode; the result behaves as in eval mode")
             module.eval()
-        samples = Inputs(inputs, module, model, layout, batch_size, keys) if inputs else None
+        sources = sources_of(module, inputs, call)
+        kept = [*(keep or ()), *owners_of(sources)]
+        reference = Reference(module, kept)
+        samples = Inputs(sources, reference, model, reading) if sources else None
+        held_out = (
+            Inputs(_validation_sources(module, sources, validation), reference, model, reading)
+            if validation
+            else None
+        )
         if samples:
             term.note("Inputs", str(samples))
         if chosen is Format.ondevice:
             _write_ondevice(term, module, extra_files, mode, samples, output, force)
             return
 
-        try:
-            result = jitquant.quantize(
-                module,
-                samples,
-                mode=mode.value,
-                engine=engine.value if engine else None,
-                skip=skip or (),
-                min_sqnr=floor,
-                recipe=decisions,
-            )
-        except QuantizationError as error:
-            if samples and "rejects input" in str(error):
-                raise QuantizationError(f"{samples.origin}: {error}") from None
-            raise
-        reached = result.report.sqnr
-        failed = floor is not None and reached is not None and reached < floor
+        result = jitquant.quantize(
+            module,
+            samples,
+            mode=mode.value,
+            engine=engine.value if engine else None,
+            skip=skip or (),
+            min_sqnr=target.min_sqnr,
+            recipe=decisions,
+            keep=kept,
+            validation=held_out,
+            min_agreement=target.min_agreement,
+            max_seconds=max_seconds,
+        )
+        if top_one:
+            log.info("Measuring top-1 accuracy")
+            with using_engine(result.report.engine):
+                top_one.measure(reference, result.module, held_out or samples or ())
+            result = replace(result, report=top_one.added_to(result.report))
+        failed = not result.report.target_met
 
         # No file gets its name until all are written.
         with ExitStack() as stack:
@@ -141,19 +201,29 @@ def quantize(
             if not failed:
                 log.info("Writing %s", output)
                 temporary = stack.enter_context(staged(output, force=force))
-                write(chosen, result, samples.first if samples else (), temporary, extra_files)
+                write(chosen, result, next(iter(samples)).args if samples else (), temporary, extra_files)
 
         show_report(term, result.report)
         term.json({**json.loads(result.report.to_json()), "output": None if failed else str(output)})
         if failed:
-            term.error(
-                f"the SQNR ({_text.decibels(reached)}) is below --min-sqnr {floor:g}, "
-                f"so {output} was not written"
-            )
+            term.error(f"{why_missed(result.report, target)}, so {output} was not written")
             raise typer.Exit(ExitCode.BELOW_THRESHOLD)
         if chosen in (Format.exported, Format.onnx):
             term.line("These figures are for the TorchScript form of the result.")
         term.line(f"Wrote {output} ({_text.size(output.stat().st_size)}).")
+
+
+def _validation_sources(
+    module: ScriptModule, sources: list[tuple[str, Path]], path: Path
+) -> list[tuple[str, Path]]:
+    """It is for forward, or for the only method that takes inputs."""
+    methods = {method for method, source in sources if str(source) != "-"}
+    if len(methods) > 1 and "forward" not in methods:
+        raise QuantizationError(
+            f"--validation could be for any of {', '.join(sorted(methods))}: leave it out, and some "
+            "of each one's inputs are held out"
+        )
+    return [(methods.pop(), path)] if len(methods) == 1 else sources_of(module, path, None)
 
 
 def _check_destinations(written: list[Path | None], read: list[Path | None], force: bool) -> None:

@@ -1,4 +1,4 @@
-"""Matches what a file holds to the arguments of a model's forward."""
+"""Matches what a file holds to the arguments of a model's method."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.jit import ScriptModule
 from torch.utils._pytree import tree_map_only
 
+from jitquant._base.calls import find_method
 from jitquant._base.errors import QuantizationError
 from jitquant._base.state import attributes
 from jitquant._files.archive import TensorSpec
@@ -50,19 +51,20 @@ def method_signature(schema: Any) -> str:
 
 
 class Signature:
-    """The arguments of forward. `keys` picks and orders the saved values that fill them."""
+    """The arguments of a method. `keys` picks and orders the saved values that fill them."""
 
-    def __init__(self, module: ScriptModule, keys: Sequence[str] | None) -> None:
-        if not module._c._has_method("forward"):
-            raise QuantizationError("the model has no forward method to give the inputs to")
-        schema = module._c._get_method("forward").schema
+    def __init__(self, module: ScriptModule, method: str, keys: Sequence[str] | None) -> None:
+        self.method, schema = find_method(module._c, method)
+        self._others = [
+            (name, len(module._c._get_method(name).schema.arguments) - 1)
+            for name in module._c._method_names()
+            if not name.startswith("_")
+        ]
         self._text = method_signature(schema)
         self._formals = schema.arguments[1:]
-        self._required = [formal.name for formal in self._formals if not formal.has_default_value()]
+        self.required = [formal.name for formal in self._formals if not formal.has_default_value()]
         self._keys = keys
-        weights = (slot.owner.getattr(slot.name) for slot in attributes(module._c) if slot.is_parameter)
-        floats = {w.dtype for w in weights if isinstance(w, Tensor) and w.is_floating_point()}
-        self._float = floats.pop() if len(floats) == 1 else torch.float32
+        self._floats = _weight_dtypes(module)
         self.unused: set[str] = set()
 
     def split(self, content: Any) -> tuple[Iterator[Any], bool]:
@@ -84,11 +86,17 @@ class Signature:
         else:
             values = [record]
         if len(values) > len(self._formals):
+            suited = [
+                f"; they may be for {name}, which takes them with --call {name} PATH"
+                for name, count in self._others
+                if count == len(values)
+            ]
             raise self._mismatch(
                 f"has {len(values)} values a call ({describe(values)})",
-                "choose among them with --keys, such as --keys 0, or save samples in a list",
+                "choose among them with --keys, such as --keys 0, or save samples in a list"
+                + "".join(suited[:1]),
             )
-        if len(values) < len(self._required):
+        if len(values) < len(self.required):
             raise self._mismatch(
                 f"has {len(values)} value{'s' * (len(values) != 1)} a call ({describe(values)})",
                 "save the arguments together, by name in a .npz or as a tuple in a .pt",
@@ -99,7 +107,7 @@ class Signature:
         return _kind(self._formals[position].type) in _SCALARS
 
     def convert(self, arguments: Arguments) -> Arguments:
-        """Reads the arrays of one call into values of the types that forward declares."""
+        """Reads the arrays of one call into values of the types that the method declares."""
         return tuple(map(self._convert, self._formals, arguments))
 
     def _convert(self, formal: Any, value: Any) -> Any:
@@ -119,14 +127,16 @@ class Signature:
             array = torch.from_numpy(np.array(array, array.dtype.newbyteorder("="), order="C"))
         tensor: Tensor = array.detach()
         if tensor.is_floating_point():
-            return tensor.to(self._float)
+            if len(self._floats) == 1:
+                return tensor.to(next(iter(self._floats)))
+            return tensor if tensor.dtype in self._floats else tensor.float()
         # Token ids are often stored in these, which almost no op accepts.
         return tensor.long() if tensor.dtype in (torch.uint16, torch.uint32, torch.uint64) else tensor
 
     def _bind_names(self, record: Mapping[Any, Any]) -> Arguments:
         names = [formal.name for formal in self._formals]
         named = [name for name in names if name in record]
-        if named and set(named) >= set(self._required):
+        if named and set(named) >= set(self.required):
             self.unused.update(str(key) for key in record if key not in names)
             return tuple(
                 record.get(formal.name, formal.default_value)
@@ -137,7 +147,7 @@ class Signature:
         positions = [f"arr_{index}" for index in range(len(record))]  # as np.savez names them
         if set(record) == set(positions):
             return self.bind(tuple(record[key] for key in positions))
-        if len(record) == 1 and len(self._required) <= 1:
+        if len(record) == 1 and len(self.required) <= 1:
             return self.bind(tuple(record.values()))
         hint = "name the ones to use, in the order of the arguments, with --keys"
         raise self._mismatch(f"has the keys {_listed(record)}", hint)
@@ -154,7 +164,7 @@ class Signature:
 
     def _is_numbered_samples(self, content: Mapping[Any, Any]) -> bool:
         """Such as sample_0, sample_1 and so on, more than the model has arguments."""
-        if self._keys or len(self._required) > 1 or len(content) <= len(self._formals):
+        if self._keys or len(self.required) > 1 or len(content) <= len(self._formals):
             return False
         matches = [re.fullmatch(r"(\D*)\d+", key) if isinstance(key, str) else None for key in content]
         return not self._takes("DictType") and all(matches) and len({m[1] for m in matches if m}) == 1
@@ -163,7 +173,7 @@ class Signature:
         """A list is usually samples, but a DataLoader also gives one batch as a list."""
         if not items or any(isinstance(item, list | tuple | Mapping) for item in items):
             return False
-        return bool(self._keys) or len(self._required) > 1 or self._takes("ListType")
+        return bool(self._keys) or len(self.required) > 1 or self._takes("ListType")
 
     def _is_first_argument(self, record: Sequence[Any]) -> bool:
         wrapped = len(record) > 0 and isinstance(record[0], list | tuple)
@@ -171,10 +181,25 @@ class Signature:
 
     def _takes(self, kind: str) -> bool:
         """Whether one value of this kind is enough for a call."""
-        return bool(self._formals) and len(self._required) <= 1 and _kind(self._formals[0].type) == kind
+        return bool(self._formals) and len(self.required) <= 1 and _kind(self._formals[0].type) == kind
 
     def _mismatch(self, found: str, hint: str) -> QuantizationError:
         return QuantizationError(f"{found}, but the model takes {self._text}: {hint}")
+
+
+def _weight_dtypes(module: ScriptModule) -> set[torch.dtype]:
+    """Those of the parameters or, if the module is frozen, of the matrices and kernels in its code."""
+    weights = [slot.owner.getattr(slot.name) for slot in attributes(module._c) if slot.is_parameter]
+    if not weights:
+        graphs = (module._c._get_method(name).graph for name in module._c._method_names())
+        constants = (node for graph in graphs for node in graph.findAllNodes("prim::Constant"))
+        tensors = (
+            node.t("value")
+            for node in constants
+            if node.hasAttribute("value") and node.kindOf("value") == "t"
+        )
+        weights = [tensor for tensor in tensors if tensor.ndim > 1]
+    return {w.dtype for w in weights if isinstance(w, Tensor) and w.is_floating_point()}
 
 
 def _kind(declared: Any) -> str:

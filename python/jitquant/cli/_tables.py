@@ -5,20 +5,36 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from jitquant._reports.report import SUMMARY_COLUMNS, Layer, Report, headline, summary_rows
+from jitquant._reports import tables, text
+from jitquant._reports.report import Layer, Report
 from jitquant.cli._terminal import Terminal
 
-_NAMES_SHOWN = 2
+_STEPS_SHOWN = 8
 
 
 def show_report(term: Terminal, report: Report) -> None:
     for warning in report.warnings:
         term.warn(warning)
     _show_float_layers(term, report.layers)
-    term.table(SUMMARY_COLUMNS, summary_rows(report), right=(1, 2))
-    term.line(headline(report))
+    if steps := tables.step_rows(report):
+        rest = len(steps) - _STEPS_SHOWN
+        term.table(
+            tables.STEP_COLUMNS, steps[:_STEPS_SHOWN] + [(f"and {rest} more", "", "", "")] * (rest > 0)
+        )
+    show_figures(term, report)
+    term.line(tables.headline(report))
     if report.layers:
         term.line(f"Precisions: {count_precisions(report.layers)}.")
+    for line in tables.remarks(report):
+        term.line(line)
+
+
+def show_figures(term: Terminal, report: Report) -> None:
+    if rows := tables.output_rows(report):
+        term.table(tables.OUTPUT_COLUMNS, rows, right=(2, 3, 4))
+    if rows := tables.method_rows(report):
+        term.table(tables.METHOD_COLUMNS, rows, right=(1, 2, 3))
+    term.table(tables.SUMMARY_COLUMNS, tables.summary_rows(report), right=(1, 2))
 
 
 def count_precisions(layers: Sequence[Layer]) -> str:
@@ -31,9 +47,6 @@ def _show_float_layers(term: Terminal, layers: Sequence[Layer]) -> None:
         if layer.precision == "float":
             by_reason.setdefault(layer.reason, []).append(layer.name)
     if by_reason:
-        term.table(("Left in float", "Why"), [(_some(names), reason) for reason, names in by_reason.items()])
-
-
-def _some(names: list[str]) -> str:
-    rest = len(names) - _NAMES_SHOWN
-    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")
+        term.table(
+            ("Left in float", "Why"), [(text.some(names), reason) for reason, names in by_reason.items()]
+        )

@@ -1,10 +1,11 @@
 """The ways to quantize a program, and the checks that every result must pass."""
 
 import copy
+from contextlib import nullcontext
 
 import torch
 from passes import harness
-from support import compare, kernels, reloaded, run, unchanged
+from support import compare, kernels, reloaded, run, unchanged, unoptimized
 from torch.ao import quantization as aq
 
 import jitquant
@@ -68,7 +69,7 @@ def always_runs_a_linear(model):
 
 def check(program, flow):
     # The optimizing executor takes most of the time otherwise, so only some programs meet it.
-    with torch.no_grad(), torch.jit.optimized_execution(program.seed % 7 == 0):
+    with torch.no_grad(), nullcontext() if program.seed % 7 == 0 else unoptimized(program.model):
         with unchanged(program.model):
             result = FLOWS[flow](program)
         if result is None:

@@ -6,7 +6,18 @@ import textwrap
 from collections import Counter
 
 import torch
-from support import assert_close, assert_identical, function, kernels, module, nodes, reloaded, run, unchanged
+from support import (
+    assert_close,
+    assert_identical,
+    function,
+    kernels,
+    module,
+    nodes,
+    reloaded,
+    run,
+    unchanged,
+    unoptimized,
+)
 from torch.ao import quantization as aq
 from torch.jit._recursive import wrap_cpp_module
 
@@ -159,7 +170,7 @@ def assert_like_torch(model, inputs, expected, qconfig=None, quant_type=STATIC, 
         ours, debug = (convert(OURS, prepared, quant_type, debug) for debug in (False, True))
     torchs, torchs_debug = (convert(TORCHS, prepared, quant_type, debug) for debug in (False, True))
 
-    with torch.jit.optimized_execution(False):
+    with unoptimized(model):
         got = run(reloaded(ours), inputs)
         assert_close(run(model, inputs), got, min_sqnr)
         assert_has(ours, expected)

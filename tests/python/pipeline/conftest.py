@@ -7,5 +7,7 @@ from jitquant._judging import measure
 def untimed(monkeypatch):
     """Fixed latencies, of float and then of the result: timing is slow, and its warning comes and goes."""
     latencies = [2.0, 1.0]
-    monkeypatch.setattr(measure, "latencies", lambda *_: latencies)
+    monkeypatch.setattr(
+        measure, "latencies", lambda _, samples, *__: {sample.method: latencies for sample in samples}
+    )
     return latencies

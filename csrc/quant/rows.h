@@ -1,0 +1,15 @@
+// A range for each row, from a kernel that finds one range for its whole input.
+//
+//   linear(x, w, b)      becomes      linear((x - low) / span, w) * span + low * w.sum(1) + b
+//
+// Every row then fills exactly [0, 1], so the kernel's grid is the same whatever else is in the batch.
+#pragma once
+
+#include "layers/placement.h"
+
+namespace jitquant {
+
+// `weightSums` has the sum of each row of the rounded weight.
+void stretchRows(Node* linear, const at::Tensor& weightSums, StaticValues& statics);
+
+}  // namespace jitquant

@@ -1,0 +1,28 @@
+// Quantization-aware training leaves ops that round to the grids that it learned. On an activation, such an
+// op becomes a clamp to its grid's ends, and the grid is noted for the layers around it. On a weight it
+// stays, as a static value.
+#pragma once
+
+#include "analysis/static_values.h"
+#include "layers/formats.h"
+
+namespace jitquant {
+
+class LearnedGrids {
+ public:
+  // Returns whether there were any.
+  bool replaceFakeQuantization(Program& program);
+
+  // The grid that an activation is on: that of the last such op, if only exact ops came after it.
+  std::optional<LearnedGrid> of(Value* value) const;
+
+  bool empty() const { return !found_; }
+
+ private:
+  void replace(Node* node, StaticValues& statics);
+
+  bool found_ = false;
+  std::map<std::pair<const Graph*, size_t>, LearnedGrid> byValue_;
+};
+
+}  // namespace jitquant

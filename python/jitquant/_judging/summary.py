@@ -1,0 +1,53 @@
+"""The totals of a report, from a comparison and a timing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch.jit import ScriptModule
+
+from jitquant._base.calls import Sample
+from jitquant._judging import measure
+from jitquant._judging.reference import Reference
+from jitquant._reports.report import MethodFigures, Report, worst_of
+
+
+def summarize(
+    reference: Reference,
+    module: ScriptModule,
+    timed: Sequence[Sample],
+    methods: Sequence[MethodFigures],
+    engine: str,
+    sizes: tuple[int, int],
+) -> Report:
+    """The latency of the whole is that of an average call."""
+    times = measure.latencies([reference.module, module], timed, reference.differentiates) if timed else {}
+    methods = [
+        replace(method, float_latency_ms=times[method.name][0], quantized_latency_ms=times[method.name][1])
+        if method.name in times
+        else method
+        for method in methods
+    ]
+    calls = {method.name: method.calls for method in methods if method.name in times}
+    before, after = (
+        sum(times[name][side] * count for name, count in calls.items()) / sum(calls.values())
+        if calls
+        else None
+        for side in (0, 1)
+    )
+    sqnr, agreement, divergence = worst_of(methods)
+    return Report(
+        [],
+        engine,
+        *sizes,
+        before,
+        after,
+        sqnr,
+        agreement=agreement,
+        divergence=divergence,
+        methods=methods,
+        cpu=measure.cpu_name(),
+        threads=torch.get_num_threads(),
+    )

@@ -1,0 +1,85 @@
+"""One prepared module, converted again from the same statistics for each plan that is tried."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+
+from torch.jit import ScriptModule
+
+from jitquant._backend.torch import using_engine
+from jitquant._base.calls import Sample, submodules
+from jitquant._base.extension import core
+from jitquant._base.modules import MODES, wrap, wrap_for_calibration
+from jitquant._base.notes import Notes
+from jitquant._judging.reference import Reference
+from jitquant._quantizing import choices
+from jitquant._quantizing.choices import Choices
+from jitquant._reports.report import Layer
+
+_LOG = logging.getLogger("jitquant")
+_LOGGED_EVERY = 16
+
+
+class Job:
+    def __init__(
+        self,
+        model: ScriptModule,
+        mode: str,
+        engine: str,
+        recipe: Mapping[str, str],
+        skip: Sequence[str],
+        keep: Iterable[str],
+        has_inputs: bool,
+        notes: Notes,
+    ) -> None:
+        _LOG.info("Reading the model")
+        self._model, self._mode, self._engine, self._has_inputs = model, mode, engine, has_inputs
+        self._recipe, self._skip, self._notes = recipe, skip, notes
+        self._keep = list(dict.fromkeys([*keep, *choices.submodules_called(recipe, submodules(model._c))]))
+        self.defaults: Choices = {}  # ours, in place of the core's; the search can change them
+        self._prepare()
+
+    def calibrate(self, samples: Iterable[Sample]) -> None:
+        running = wrap_for_calibration(self._prepared)
+        for number, sample in enumerate(samples, 1):
+            if number % _LOGGED_EVERY == 1:
+                _LOG.info("Calibrating on input %d", number)
+            if self.make_callable(sample.owner):
+                running = wrap_for_calibration(self._prepared)
+            self.reference.checked_call(running, sample)
+
+    def make_callable(self, path: str) -> bool:
+        """Returns whether the model had to be prepared again for that. What calibration has seen is kept."""
+        if not path or path in self._keep:
+            return False
+        self._keep.append(path)
+        earlier = self._prepared
+        self._prepare()
+        core.carry_calibration(earlier, self._prepared)
+        return True
+
+    def convert(self, steps: Choices, notes: Notes | None = None, debug: bool = False) -> ScriptModule:
+        with using_engine(self._engine), (Notes() if notes is None else notes).from_core():
+            return wrap(
+                core.convert(self._prepared, MODES["static"], debug, [], self.defaults | steps | self.fixed)
+            )
+
+    def trial(self, steps: Choices) -> core.Trial:
+        return core.Trial(self._prepared, self.defaults | steps | self.fixed)
+
+    def _prepare(self) -> None:
+        def prepare(fixed: Choices) -> None:
+            with self._notes.from_core():
+                self._prepared = core.prepare_tuned(
+                    self._model._c, MODES[self._mode], fixed, self._keep, self._has_inputs
+                )
+
+        prepare({})
+        self.planned = [Layer(*row) for row in core.preview(self._prepared)]
+        paths = list(submodules(self._model._c))
+        from_recipe = choices.from_recipe(self._recipe, self.planned, paths, self._notes)
+        self.fixed = from_recipe | choices.from_skip(self._skip, self.planned, paths)
+        if from_recipe:  # they may need probes that the default plan does not
+            prepare(from_recipe)
+        self.reference = Reference(self._model, self._keep)
