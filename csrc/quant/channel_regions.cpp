@@ -128,6 +128,12 @@ class RegionFinder {
 
 }  // namespace
 
+Value* gainsFor(Builder& builder, Value* gains, Value* input) {
+  // A norm has checked the width, and an activation's result keeps its one reader so as to be overwritten.
+  const bool isBare = hasTrait(input->node(), Trait::Activation) || is(input->node(), "aten::layer_norm");
+  return isBare ? gains : builder.call("aten::expand_as", {gains, input});
+}
+
 std::vector<ChannelRegion> findChannelRegions(Layers& layers, StaticValues& statics) {
   RegionFinder finder(layers, statics);
   std::vector<ChannelRegion> regions;

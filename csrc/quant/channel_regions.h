@@ -17,4 +17,7 @@ struct ChannelRegion {
 // One for each input and output of a convolution, each once.
 std::vector<ChannelRegion> findChannelRegions(Layers& layers, StaticValues& statics);
 
+// The gains of each channel, in a form that refuses an input with other channels, as its layer would have.
+Value* gainsFor(Builder& builder, Value* gains, Value* input);
+
 }  // namespace jitquant

@@ -107,6 +107,13 @@ class Equalizer {
     return {(stats.low() * headroom).clamp(low, 0), (stats.high() * headroom).clamp(0, high)};
   }
 
+  // How much of each input channel's noise reaches the convolution's output.
+  at::Tensor channelEnergies(Node* node) {
+    const at::Tensor weight = *statics_.tensor(node->input(1));
+    const int64_t groups = convOf(node, statics_)->groups;
+    return weight.square().flatten(2).sum(2).view({groups, -1, weight.size(1)}).sum(1).flatten();
+  }
+
   std::optional<at::Tensor> chooseFactors(const Regions& group, const std::vector<Watch>& watches) {
     const int64_t channels = group[0]->channels;
     at::Tensor shares = at::zeros({channels}, at::kDouble);
@@ -123,11 +130,15 @@ class Equalizer {
     }
     if (!shares.any().item<bool>()) return std::nullopt;
 
-    bool mixesChannels = false, isResult = true;
+    bool isResult = true;
+    at::Tensor energies = at::zeros_like(shares);
     for (const ChannelRegion* region : group) {
       isResult &= region->consumers.empty();
-      for (Node* conv : region->consumers) mixesChannels |= !convOf(conv, statics_)->isDepthwise();
+      for (Node* conv : region->consumers) {
+        if (!convOf(conv, statics_)->isDepthwise()) energies += channelEnergies(conv);
+      }
     }
+    const bool mixesChannels = energies.any().item<bool>();
     // A head's few channels can each mean something else, such as pixels beside a score.
     constexpr int64_t kMostHeadChannels = 256;
     const double typical = shares.masked_select(shares > 0).median().item<double>();
@@ -140,7 +151,9 @@ class Equalizer {
     at::Tensor factors = (shares * kChannelHeadroom).clamp_max(1);
     if (mixesChannels) factors = at::maximum(factors, shares.sqrt());
     constexpr double kLeastHeadGrowth = 8;
-    const double growth = 1 / factors.log().mean().exp().item<double>();
+    const at::Tensor noise = mixesChannels ? ((energies * factors.square()).sum() / energies.sum()).sqrt()
+                                           : factors.log().mean().exp();
+    const double growth = 1 / noise.item<double>();
     const bool gains =
         (rows >= kLeastValuesOfChannel && growth >= (mixesChannels ? kLeastGrowthIfSummed : kLeastGrowth)) ||
         (isHead && factors.min().item<double>() * kLeastHeadGrowth <= 1);
@@ -187,10 +200,8 @@ class Equalizer {
       node->replaceInput(1, builder.call("aten::mul", {node->input(1), columns}));
     }
     multiply(region.entries, [&](Builder& builder, Value* value) {
-      Value* gains = builder.call("aten::reciprocal", {shaped(builder, region.spatialDims)});
-      // expand_as refuses an input with other channels, as the convolution would have.
-      return hasTrait(value->node(), Trait::Activation) ? gains
-                                                        : builder.call("aten::expand_as", {gains, value});
+      return gainsFor(builder, builder.call("aten::reciprocal", {shaped(builder, region.spatialDims)}),
+                      value);
     });
     multiply(region.exits, [&](Builder& builder, Value*) { return shaped(builder, region.spatialDims); });
   }

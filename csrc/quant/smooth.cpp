@@ -7,6 +7,7 @@
 #include "ops/guards.h"
 #include "ops/table.h"
 #include "ops/traits.h"
+#include "quant/channel_regions.h"
 #include "quant/groups.h"
 #include "transforms/fold.h"
 
@@ -16,7 +17,7 @@ namespace {
 constexpr double kLeastRows = 8;
 constexpr int64_t kMostSampledOutputs = 512;
 // Noise must fall by these factors: to change anything, and to pay for a pass of its own.
-constexpr double kLeastGain = 1.25, kLeastPaidGain = 3;
+constexpr double kLeastGain = 1.25, kLeastPaidGain = 4;
 // Noise below the first of these, 27 dB under the signal, is not worth that pass. Above the second, at 20 dB,
 // it is worth a range for each row too.
 constexpr double kTolerableNoise = 2e-3, kIntolerableNoise = 1e-2;
@@ -291,9 +292,8 @@ class Smoother {
       Value* input = layer->node->input(0);
       Value*& result = smoothed[input];
       if (!result || changes(input) || !dominates(result->node(), layer->node)) {
-        // expand_as refuses an input of the wrong width, as the layer would have.
         Builder builder = Builder::before(layer->node);
-        Value* gains = builder.call("aten::expand_as", {gain, input});
+        Value* gains = gainsFor(builder, builder.constant(gain), input);
         result = offset.any().item<bool>() ? builder.call("aten::addcmul", {offset, input, gains, 1})
                                            : markChannelScaling(builder.call("aten::mul", {input, gains}));
       }

@@ -5,6 +5,8 @@ import os
 import pytest
 import torch
 
+from jitquant._judging import measure
+
 pytest.register_assert_rewrite("support", "conformance.check", "passes.harness")
 
 
@@ -19,3 +21,13 @@ def _same_start():
     engine = torch.backends.quantized.engine
     yield
     torch.backends.quantized.engine = engine
+
+
+@pytest.fixture
+def untimed(monkeypatch):
+    """Fixed latencies, of float and then of the result: timing is slow, and its warning comes and goes."""
+    latencies = [2.0, 1.0]
+    monkeypatch.setattr(
+        measure, "latencies", lambda _, samples, *__: {sample.method: latencies for sample in samples}
+    )
+    return latencies

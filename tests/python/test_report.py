@@ -94,11 +94,11 @@ MASKED = torch.tensor([1.0, -math.inf])
         ([ONES], [ONES], math.inf),
         ([1.0], [1.1], 20),
         ([{"a": [ONES * 1000, ONES]}], [{"a": [ONES * 1000, ONES * 1.1]}], 20),  # the worst position
-        ([ONES, ONES * 0], [ONES, ONES * 0.1], 20),  # pooled over the samples
+        ([ONES, ONES * -1], [ONES, ONES * -1.1], 10 * math.log10(200)),  # pooled over the samples
         ([MASKED], [MASKED * 1.1], 20),
         ([MASKED], [torch.ones(2)], -math.inf),
         ([ONES], [ONES * math.nan], -math.inf),
-        ([ONES], [ONES[:1]], -math.inf),
+        ([ONES], [ONES[None]], -math.inf),
         ([[ONES, ONES]], [[ONES]], -math.inf),
         ([ONES * 0], [ONES], -math.inf),
         ([(ONES.long(), "text", None)], [(ONES.long(), "text", None)], None),

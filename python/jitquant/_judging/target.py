@@ -16,6 +16,8 @@ class _Default(float):
 DEFAULT_MIN_SQNR: float = _Default(12.0)
 
 _MOST_DIVERGENCE = 0.05  # in nats, which is about 5% of perplexity
+# In a confident model, each of a few changed decisions diverges hugely. So agreement excuses some divergence.
+_EXCUSING_AGREEMENT, _MANY_DECISIONS, _MOST_EXCUSED = 0.96, 200, 3
 _LEAST_AGREEMENT = {"labels": 0.9, "selection": 0.8, "logits": 0.75, "probabilities": 0.75}
 _LEAST_DECISIONS = 32  # with fewer, one near tie among scores would decide
 
@@ -68,10 +70,17 @@ class Target:
         ):
             yield 0 if output.sqnr == math.inf else 10 ** min(((self.min_sqnr or 0) - output.sqnr) / 10, 100)
         if self.is_default and output.divergence is not None:
-            yield output.divergence / _MOST_DIVERGENCE
+            load = output.divergence / _MOST_DIVERGENCE
+            if not smooth and output.agreement is not None and output.decisions >= _MANY_DECISIONS:
+                load = min(
+                    load, max((1 - output.agreement) / (1 - _EXCUSING_AGREEMENT), load / _MOST_EXCUSED)
+                )
+            yield load
         least = self.min_agreement
         is_sampled = output.divergence is not None and (smooth or output.decisions < _LEAST_DECISIONS)
-        if least is None and not is_sampled and (self.is_default or smooth):
+        # The SQNR of a selection says nothing of the rows that it lacks.
+        backs_sqnr = output.kind == "selection" and self.min_sqnr is not None
+        if least is None and not is_sampled and (self.is_default or smooth or backs_sqnr):
             least = _LEAST_AGREEMENT.get(output.kind)
         if least is not None and output.agreement is not None:
             yield (1 - output.agreement) / max(1 - least, 1e-9)

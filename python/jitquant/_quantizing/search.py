@@ -11,6 +11,7 @@ from torch.jit import ScriptModule
 
 from jitquant._base.notes import Notes
 from jitquant._judging.judge import Judge, Verdict
+from jitquant._judging.target import DEFAULT_MIN_SQNR
 from jitquant._quantizing.choices import Choices
 from jitquant._quantizing.dropin import explain
 from jitquant._quantizing.job import Job
@@ -20,9 +21,11 @@ from jitquant._reports.report import Layer
 
 _MARGIN = 0.8  # of the allowed error, about 1 dB, so that the target holds on other inputs
 _PRICE_OF_SIZE = 4  # as the result has a quarter of float's size
+_LEAST_SLOWING = 0.1  # the estimates of time are too rough to call any step free
+_GROSS_NOISE = 5e-3  # 23 dB below a layer's signal
 _TOO_SENSITIVE = "it is too sensitive: the accuracy target needs it in float"
 # Effort follows from shapes, so that the same model and inputs always give the same file.
-_RANKING_WORK, _LEAST_RUNS, _MOST_RUNS = 5e11, 16, 64
+_RANKING_WORK, _LEAST_RUNS, _MOST_RUNS = 4e11, 16, 64
 _LARGE_BYTES, _ATTEMPTS_IF_LARGE, _ATTEMPTS = 100e6, 4, 10
 _RUNS_PER_ATTEMPT = 6  # what an attempt costs, for the progress bar
 
@@ -74,6 +77,10 @@ class Search:
         self._harms = {
             unit: harm / total * min(first.verdict.load, 1e6) if total else 0 for unit, harm in harms.items()
         }
+        for unit in units:
+            # So noisy a layer does harm on other inputs, even if a few runs did not show it.
+            if (noise := own_noise(unit, self._errors[""]) / len(unit.names)) > _GROSS_NOISE:
+                self._harms[unit] = max(self._harms[unit], noise / 10 ** (-DEFAULT_MIN_SQNR / 10))
         self._progress.plan((attempts + 2) * _RUNS_PER_ATTEMPT)
         for precision in ("per_row", "weight_only"):
             self._measure_errors_at(precision, units)
@@ -190,8 +197,8 @@ def _best_bargains(
         now = unit.rungs[rung]
         for lower in range(rung + 1, len(unit.rungs)):
             then = unit.rungs[lower]
-            slower, larger = max(then.time - now.time, 0) / float_time, (then.size - now.size) / float_size
-            price = slower + _PRICE_OF_SIZE * larger + 1e-6
+            slower = max(then.time - now.time, _LEAST_SLOWING * now.time) / float_time
+            price = slower + _PRICE_OF_SIZE * (then.size - now.size) / float_size + 1e-6
             step = Step(unit, then.precision, max(harm_at(unit, rung) - harm_at(unit, lower), 0), price)
             offers.append((-step.gain / price, index, lower, step))
         return min(offers)

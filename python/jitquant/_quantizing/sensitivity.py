@@ -17,6 +17,7 @@ from jitquant._judging.judge import Judge
 _PARTS = 4  # into which a group is split
 _NEGLIGIBLE = 0.01  # a group with less of the total is not looked into
 _QUICK_WORK, _MOST_QUICK_CALLS = 8e9, 4
+_WORK_OF_SWITCH = 1e7  # what a layer costs in a trial, however small it is
 _MOST_HARM = 1e12
 
 
@@ -46,7 +47,7 @@ class Probe:
         called = [
             rungs for name, _, _, rungs in self._ladders if (name.rpartition("/")[0] or "forward") in methods
         ]
-        self.work = sum(rungs[-1][1] for rungs in called)  # of one call of each method, in float
+        self.work = sum(rungs[-1][1] + _WORK_OF_SWITCH for rungs in called)  # of one call of each method
         self._calls = max(1, min(_MOST_QUICK_CALLS, int(_QUICK_WORK / max(self.work, 1))))
         self.work *= self._calls
 

@@ -23,7 +23,8 @@ def demo(as_json: _options.JsonOption = False) -> None:
     with terminal(as_json) as term, tempfile.TemporaryDirectory() as folder:
         log.info("Building a ResNet-18")
         torch.manual_seed(0)
-        images = [torch.randn(_IMAGE) for _ in range(_SAMPLES)]
+        # Each has a colour of its own, as a pooled network gives nearly the same output for any plain noise.
+        images = [torch.randn(_IMAGE) + torch.randn(_IMAGE[1], 1, 1) for _ in range(_SAMPLES)]
         path = Path(folder, "resnet18.pt")
         save_model(torch.jit.trace(_resnet18().eval(), images[0], check_trace=False), path)
 

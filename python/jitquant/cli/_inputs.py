@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from torch.jit import ScriptModule
 
@@ -29,15 +28,21 @@ class Reading:
     keys: str | None = None
 
 
-def sources_of(module: ScriptModule, inputs: Path | None, calls: Any) -> list[tuple[str, Path]]:
+def sources_of(
+    module: ScriptModule, inputs: Path | None, calls: Sequence[str] | None
+) -> list[tuple[str, Path]]:
     """Each method by its full name, with the path of its inputs."""
     if inputs and not module._c._has_method("forward"):
         methods = ", ".join(list(public_methods(module._c))[:8]) or "none"
         raise QuantizationError(
             f"the model has no forward method to give --inputs to: use --call METHOD PATH; it has {methods}"
         )
-    named = [(find_method(module._c, name)[0], Path(path)) for name, path in calls or ()]
-    return [("forward", inputs), *named] if inputs else named
+    sources = [("forward", inputs)] if inputs else []
+    for name, _, path in (call.partition("=") for call in calls or ()):
+        if not path or path.startswith("--"):
+            raise QuantizationError("--call takes a method and the path of its inputs, or - if it takes none")
+        sources.append((find_method(module._c, name)[0], Path(path)))
+    return sources
 
 
 def owners_of(sources: Sequence[tuple[str, Path]]) -> list[str]:

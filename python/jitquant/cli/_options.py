@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,13 +16,13 @@ from jitquant.cli._layout import Layout
 
 
 class CommandWithCalls(TyperCommand):
-    """Typer has no annotation for an option that takes two values and can be repeated."""
+    """Typer has no option that takes two values and can be repeated, so they are joined as METHOD=PATH."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        for parameter in self.params:
-            if "--call" in parameter.opts:
-                parameter.nargs = 2
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        rest = iter(args)
+        return super().parse_args(
+            ctx, [f"--call={'='.join(islice(rest, 2))}" if arg == "--call" else arg for arg in rest]
+        )
 
 
 def share(text: str | None) -> float | None:

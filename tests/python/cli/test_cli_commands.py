@@ -220,7 +220,7 @@ def test_inspect(convnet):
 
 
 def test_inspect_says_why_a_layer_stays_in_float():
-    save(mlp().double())
+    save(nn.Sequential(nn.Conv2d(16, 16, 3, groups=2, dilation=2)))
     layers = jitquant("inspect", "model.pt", "--json").json["layers"]
     assert layers[0]["precision"] == "float"
     assert layers[0]["reason"] in jitquant("inspect", "model.pt").out != ""

@@ -56,7 +56,7 @@ def assert_read(kind, whole, path, *flags, calls=4):
         want = save(kind(offset), name)(*whole) - offset
     run = jitquant("compare", "model.pt", "other.pt", "--inputs", path, *flags, "--json")
     assert run.json["calls"] == calls
-    assert run.json["sqnr"] == pytest.approx(10 * want.square().mean().log10().item(), abs=1e-4)
+    assert run.json["sqnr"] == pytest.approx(10 * want.var(correction=0).log10().item(), abs=1e-4)
     return run
 
 

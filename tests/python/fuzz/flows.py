@@ -5,7 +5,7 @@ from contextlib import nullcontext
 
 import torch
 from passes import harness
-from support import compare, kernels, reloaded, run, unchanged, unoptimized
+from support import compare, function, kernels, reloaded, run, script, unchanged, unoptimized
 from torch.ao import quantization as aq
 
 import jitquant
@@ -24,6 +24,27 @@ def dynamic(program):
 
 def auto(program):
     return reloaded(jitquant.quantize(program.model, copy.deepcopy(program.inputs), min_sqnr=None).module)
+
+
+def methods(program):
+    """The program behind several methods of a root that has attributes and, for most seeds, no forward."""
+    names = ["first", "second", "forward"][: 2 + (program.seed % 3 == 0)]
+    switches = ", flag: bool, n: int" if len(program.inputs[0]) > 3 else ""
+    arguments = "x, y, keep, flag, n" if switches else "x, y, keep"
+    bodies = [
+        function(f"def {name}(self, x, y, keep{switches}):\n    return self.net({arguments})\n")
+        for name in names
+    ]
+    attributes = {"labels": ["a", "b"], "rate": program.seed}
+    root = script(*map(torch.jit.export, bodies), net=reloaded(program.model), **attributes)
+    called = [["first"], ["first", "second"], ["net"], ["net", "second"]][program.seed // 5 % 4]
+    calls = [jitquant.Call(name, *copy.deepcopy(args)) for name in called for args in program.inputs]
+    result = jitquant.quantize(reloaded(root), calls, min_sqnr=None).module
+    assert {name: getattr(reloaded(result), name) for name in attributes} == attributes
+    for name in names:
+        results = run(reloaded(result), program.inputs, [name])
+        program.check({key.replace(name, "forward"): value for key, value in results.items()})
+    return reloaded(result).net if "net" in called or "forward" not in names else None
 
 
 def ondevice(program):
@@ -51,11 +72,16 @@ def torchs_steps(program):
     return reloaded(harness.convert(harness.OURS, prepared, quant_type))
 
 
-FLOWS = {flow.__name__: flow for flow in (static, dynamic, auto, ondevice, torchs_steps)}
+FLOWS = {flow.__name__: flow for flow in (static, dynamic, auto, methods, ondevice, torchs_steps)}
 
 
 def flows_for(seed):
-    return ["static", "dynamic", "auto", *{0: ["ondevice"], 1: ["torchs_steps"]}.get(seed % 5, [])]
+    return [
+        "static",
+        "dynamic",
+        "auto",
+        *{0: ["ondevice"], 1: ["torchs_steps"], 2: ["methods"]}.get(seed % 5, []),
+    ]
 
 
 def always_runs_a_linear(model):

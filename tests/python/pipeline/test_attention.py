@@ -89,15 +89,11 @@ def test_encoder_layer(case, how):
 
 @pytest.mark.parametrize("how", ["scripted", "traced"])
 def test_encoder_with_padding(how):
-    """torch packs such a batch into a nested tensor. What comes out at the padding means nothing."""
+    """torch packs such a batch into a nested tensor."""
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 2)
     inputs = [(sequences(), padding()) for _ in range(3)]
     model = build(encoder, "self.layer(x, None, m)[~m]", how, inputs)
-    if how == "scripted":
-        check(model, inputs, 8)
-    else:
-        with pytest.warns(UserWarning, match="nested tensors"):
-            tracks(model, either("dynamic", model, inputs), inputs)
+    check(model, inputs, 8)
 
 
 @pytest.mark.parametrize("how", ["scripted", "traced"])

@@ -25,10 +25,9 @@ def spoiled(tensor, value):
 WEIGHTED = {
     "weight from the input": ("F.linear(x, x)", None, "not constant"),
     "bias from the input": ("F.linear(x, self.w, x[0])", lambda: torch.randn(8, 8), "bias is not constant"),
-    "float64": ("F.linear(x.double(), self.w)", lambda: torch.randn(8, 8).double(), "not float32"),
-    "bfloat16": (
-        "F.linear(x.to(torch.bfloat16), self.w)",
-        lambda: torch.randn(8, 8).bfloat16(),
+    "complex": (
+        "F.linear(x.to(torch.cfloat), self.w).abs()",
+        lambda: torch.randn(8, 8, dtype=torch.cfloat),
         "not float32",
     ),
     "sparse": ("F.linear(x, self.w)", lambda: torch.randn(8, 8).relu().to_sparse(), "dense"),
@@ -91,7 +90,7 @@ def test_recurrent_dropout():
         ("F.embedding_bag(ids, self.w, starts, mode='max')", "max"),
         ("F.embedding_bag(ids, self.w, starts, padding_idx=2)", "padding_idx"),
         ("torch.embedding_bag(self.w, ids, starts, False, 1)[:3]", "auxiliary"),
-        ("F.embedding_bag(ids, self.w.double(), starts)", "not float32"),
+        ("F.embedding(ids, self.w.long())", "not float32"),
         ("F.embedding(ids, self.w.roll(int(starts[1])))", "not constant"),
     ],
 )

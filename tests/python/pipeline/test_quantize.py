@@ -138,7 +138,7 @@ def test_kinds_of_model(how):
     with unchanged(model):
         result = quantize(model, inputs)
     assert any("training mode" in text for text in result.report.warnings) == (how == "training")
-    assert sorted(precisions(result.module).values()) == ["dynamic", "static"] and result.report.sqnr > 25
+    assert sorted(precisions(result.module).values()) == ["per_row", "static"] and result.report.sqnr > 25
     assert_close(run(eager.eval(), inputs), run(result.module, inputs), 25)
 
 

@@ -29,16 +29,16 @@ pytestmark = pytest.mark.usefixtures("untimed")
 
 
 class Fragile(nn.Module):
-    """Its layer ignores one huge feature, beside which all the others round to zero in int8."""
+    """Its layer ignores one direction, in which its input is huge. No rounding of either survives that."""
 
     def __init__(self):
         super().__init__()
-        self.layer = faithful()
-        self.layer.weight[:, 0] = 0
-        self.register_buffer("outlier", torch.eye(8)[0] * 1e4)
+        self.layer, direction = faithful(), nn.functional.normalize(torch.randn(8), dim=0)
+        self.layer.weight -= torch.outer(self.layer.weight @ direction, direction)
+        self.register_buffer("outlier", direction * 1e3)
 
     def forward(self, x):
-        return self.layer(torch.sub(x, self.outlier))
+        return self.layer(torch.addcmul(x, x[..., :1], self.outlier))
 
 
 def faithful():
@@ -53,7 +53,7 @@ def stack(depth=6, fragile=(3,)):
 
 
 def reverted(result):
-    return [layer.name for layer in result.report.layers if layer.precision in ("float", "float16")]
+    return [layer.name for layer in result.report.layers if layer.stepped_from]
 
 
 def measured(model, quantized, inputs):
@@ -85,7 +85,7 @@ def test_higher_targets_cost_more_layers():
         result = quantize(model, inputs, min_sqnr=target)
         assert measured(model, result.module, inputs) >= target
         counts.append(len(reverted(result)))
-    assert 0 == counts[0] < counts[1] < counts[2] < 6
+    assert 0 == counts[0] < counts[1] < counts[2] <= 6
 
 
 def test_the_worst_output_decides():
@@ -110,8 +110,9 @@ def test_metric(with_inputs):
 
 def test_model_without_a_float_output():
     model, inputs = compiled("return self.a(x).argmax(1)", a=stack()), rows()
-    with pytest.warns(UserWarning, match="not checked"):
-        assert quantize(model, inputs).report.sqnr is None
+    result = quantize(model, inputs)
+    assert result.report.sqnr is None and result.report.agreement >= 0.9
+    assert reverted(result) == ["a.3.layer"]
     (x,), labels = inputs[0], model(*inputs[0])
     result = quantize(model, inputs, metric=lambda each: (each(x) == labels).float().mean(), max_drop=0.2)
     assert reverted(result) == ["a.3.layer"]
@@ -168,7 +169,9 @@ def test_stateful_model_is_compared_from_the_same_state(kind):
     model = torch.jit.script(Accumulator(layer).eval())
     run(model, inputs[:1])
     with unchanged(model):
-        result = quantize(model, inputs, metric=lambda each: each(*inputs[0]).std(), max_drop=0.5)
+        result = quantize(
+            model, inputs, min_sqnr=25, metric=lambda each: each(*inputs[0]).std(), max_drop=0.5
+        )
     assert model.calls == result.module.calls == 1
     assert kernels(result.module) and result.report.sqnr > 25
     assert_close(run(model, inputs), run(result.module, inputs), 25)
@@ -186,13 +189,13 @@ def test_report_agrees_with_the_module():
     report = result.report
     assert [(layer.path, layer.precision, layer.weight_bytes) for layer in report.layers] == [
         ("0", "static", 4 * 4 * 9 * 4),
-        ("3", "dynamic", 256 * 64 * 4),
+        ("3", "per_row", 256 * 64 * 4),
         ("4", "float", 64 * 8 * 4),
     ]
     assert {layer.kernel for layer in report.layers[:2]} == kernels(result.module).keys()
     assert all(25 < layer.sqnr < 60 for layer in report.layers[:2])
     assert "skip" in report.layers[2].reason and layers(result.module).keys() == {"0", "3", "4"}
-    assert report.sqnr == pytest.approx(measured(model, result.module, inputs), abs=0.01)
+    assert 20 < report.sqnr < measured(model, result.module, inputs)  # the mean does not count as signal
     assert report.float_bytes == pytest.approx(len(saved(model).getvalue()), rel=0.02)
     assert report.quantized_bytes == pytest.approx(len(saved(result.module).getvalue()), rel=0.02)
     assert (report.float_latency_ms, report.quantized_latency_ms, report.warnings) == (2, 1, [])

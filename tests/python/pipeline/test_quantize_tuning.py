@@ -99,7 +99,7 @@ def test_a_long_or_forced_conv1d_stays_static():
 def test_a_constant_factor_moves_into_the_weights(code, bias):
     gain = torch.tensor([1e-3, -2, 0, 1, 3, 0.5, -0.1, 4])
     model = compiled(f"return {code}", a=nn.Linear(8, 8, bias=bias), gain=gain)
-    result = quantize(model, rows())
+    result = quantize(model, rows(), mode="dynamic")
     quantized = tracks(model, result.module, [*rows(), (torch.randn(8),)], 30)
     assert not {"aten::mul", "aten::mul_", "aten::div"} & set(kinds(quantized))
     assert_accounted_for(quantized)

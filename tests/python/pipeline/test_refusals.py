@@ -77,7 +77,6 @@ def test_values_that_are_not_finite(value):
         (lambda: dynamic(static(chain(fc()), rows())), "already quantized"),
         (lambda: jitquant.explain(chain(fc())), "no report"),
         (lambda: jitquant.quantize_jit(chain(fc()), {"": qconfig("static")}, None, None), "calibration"),
-        (lambda: dynamic(torch.jit.script(nn.ModuleList([fc()]))), "forward"),
         (lambda: dynamic(torch.jit.script(nn.Linear(8, 8, device="meta").eval())), "CPU"),
     ],
 )

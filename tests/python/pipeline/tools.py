@@ -52,6 +52,26 @@ def tuned(model, inputs=None, **options):
     return quantized
 
 
+def checked(model, inputs=None, **options):
+    """With the default target. Returns the result, saved and loaded, and its report."""
+    result = jitquant.quantize(model, inputs, **options)
+    return reloaded(result.module), result.report
+
+
+def weighted(report):
+    """The precision of each layer that has a weight."""
+    return {layer.name: layer.precision for layer in report.layers if layer.weight_bytes}
+
+
+def edited(model, path, old, new):
+    """Saves the model with a change to its code, to imitate a file from another machine."""
+    with zipfile.ZipFile(saved(model)) as source, zipfile.ZipFile(path, "w") as target:
+        for name in source.namelist():
+            data = source.read(name)
+            target.writestr(name, data.replace(old, new) if name.endswith(".py") else data)
+    return path
+
+
 def ops_run(model, *args):
     """The names of the ops that one call runs, whichever branches it takes."""
     with torch.profiler.profile() as recording:

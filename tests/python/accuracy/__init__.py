@@ -1,0 +1,1 @@
+"""Judging a result, repairing it, and searching for one that meets the target."""

@@ -1,0 +1,1 @@
+"""The result has the model's methods, attributes and dtypes, however the model was saved."""
