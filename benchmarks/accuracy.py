@@ -82,10 +82,8 @@ def meets_floor(name: str, folder: Path | None) -> bool:
         f"{method.float_latency_ms / method.quantized_latency_ms:.1f}x" for method in report.methods
     )
     size = f"{report.float_bytes / 1e6:.1f} to {len(file) / 1e6:.1f}"
-    print(
-        f"| {name} | {agreement:.1%} | {perplexity} | {size} | {speeds} | {seconds:.0f} | {'yes' if met else 'no'} |",
-        flush=True,
-    )
+    row = [name, f"{agreement:.1%}", perplexity, size, speeds, f"{seconds:.0f}", "yes" if met else "no"]
+    print("|", " | ".join(row), "|", flush=True)
     return met
 
 

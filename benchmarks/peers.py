@@ -26,7 +26,6 @@ from jitquant._base.extension import core
 from jitquant._base.modules import MODES, wrap
 
 TOOLS = ("float", "torch", "onnxruntime", "jitquant")
-OPTIONS = {"whisper": {"min_sqnr": 18}}
 TIMED_INPUTS = {"resnet18": 2, "effnet_lite0": 2, "whisper": 1, "lstm": 2, "dlrm": 100, "silero": 100}
 
 
@@ -85,7 +84,7 @@ def compare(name, options, folder):
                 print(f"{name}, {tool}: {str(error).strip().splitlines()[0]}", file=sys.stderr)
     if "jitquant" in options.tools:
         model, start = torch.jit.load(files["float"]), time.process_time()
-        result = jitquant.quantize(model, data["calib"], **OPTIONS.get(name, {}))
+        result = jitquant.quantize(model, data["calib"])
         took["jitquant"] = f"{time.process_time() - start:.1f} s"
         files["jitquant"] = folder / f"{name}.pt"
         torch.jit.save(result.module, files["jitquant"])
@@ -139,7 +138,7 @@ def main():
     speeds = [f"{n} thread{'s' * (n > 1)}" for n in options.threads]
     print_header("Model", "Tool", *speeds, "MB", "dB", "Accuracy", "Calibration", "Quantize")
     with tempfile.TemporaryDirectory() as folder:
-        files = {name: compare(name, options, Path(folder)) for name in options.models or zoo.ZOO}
+        files = {name: compare(name, options, Path(folder)) for name in options.models or zoo.SPEED_MODELS}
         for name, paths in files.items():
             if options.profile and "jitquant" in paths:
                 inputs = zoo.data(name)["eval"][: TIMED_INPUTS.get(name, 8)]

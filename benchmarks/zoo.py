@@ -402,6 +402,9 @@ ZOO = {
 }
 
 
+SPEED_MODELS = ("resnet18", "effnet_lite0", "distilbert", "minilm", "whisper", "lstm", "dlrm", "silero")
+
+
 def source(name: str, folder: Path | None = None) -> nn.Module:
     """The model before capture, in eval mode."""
     torch.manual_seed(0)
@@ -445,7 +448,7 @@ def argument_parser(description: str | None, models: bool = True) -> argparse.Ar
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data", type=Path, help="the folder of inputs, needed until they are cached")
     if models:
-        parser.add_argument("models", nargs="*", type=model_name, help=f"default: {' '.join(ZOO)}")
+        parser.add_argument("models", nargs="*", type=model_name, help=f"any of {' '.join(ZOO)}")
     return parser
 
 

@@ -1,4 +1,5 @@
-// The probes of one module. They are submodules of a bookkeeping, and each layer knows its own by number.
+// The probes of one module. They are submodules of its bookkeeping module, and each layer knows its own by
+// number.
 #pragma once
 
 #include "observe/probe.h"

@@ -3,7 +3,7 @@
 //
 //   conv(relu(conv(x, w1)), w2)      becomes      conv(relu(conv(x, w1 / f)), w2 * f)
 //
-// Where an op lets no factor pass, as SiLU, a product stands before and after it, so that must gain more.
+// Where an op lets no factor pass, as SiLU, a product stands before and after it.
 #pragma once
 
 #include "quant/calibration.h"

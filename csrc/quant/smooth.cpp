@@ -18,9 +18,9 @@ constexpr double kLeastRows = 8;
 constexpr int64_t kMostSampledOutputs = 512;
 // Noise must fall by these factors: to change anything, and to pay for a pass of its own.
 constexpr double kLeastGain = 1.25, kLeastPaidGain = 4;
-// Noise below the first of these, 27 dB under the signal, is not worth that pass. Above the second, at 20 dB,
+// Noise below the first of these, 23 dB under the signal, is not worth that pass. Above the second, at 20 dB,
 // it is worth a range for each row too.
-constexpr double kTolerableNoise = 2e-3, kIntolerableNoise = 1e-2;
+constexpr double kTolerableNoise = 5e-3, kIntolerableNoise = 1e-2;
 
 struct Smoothing {
   at::Tensor shift, factor;

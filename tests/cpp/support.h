@@ -13,7 +13,7 @@ inline const bool kVerifiesStages = setenv("JITQUANT_VERIFY", "1", 1) == 0;
 // A graph with the arguments below and this body, as the one method of a module without attributes.
 class Parsed {
  public:
-  explicit Parsed(const std::string& body) : program_(Module("Test"), {}), source_(body) {
+  explicit Parsed(const std::string& body) : program_(Module("Test"), std::vector<Method>()), source_(body) {
     const auto graph = std::make_shared<Graph>();
     std::unordered_map<std::string, Value*> names;
     torch::jit::parseIR(R"(

@@ -142,7 +142,7 @@ def quantize(
             if target.unmeasured([]):
                 asker = "--min-sqnr" if min_agreement is None else "--min-agreement"
                 raise QuantizationError(f"{asker} needs --inputs, to measure the result with")
-        called = [Path(pair[1]) for pair in call or ()]
+        called = [Path(pair.partition("=")[2]) for pair in call or ()]
         _check_destinations(
             [output, report, save_recipe], [model, inputs, validation, labels, *called], force
         )
