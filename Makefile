@@ -37,7 +37,8 @@ test: .venv/installed-dev googletest
 # The numeric tests again, on the kernels of an x86 CPU without VNNI, whose 16-bit sums can saturate.
 test-avx2: .venv/installed-dev build
 	FBGEMM_ENABLE_INSTRUCTIONS=AVX2 ONEDNN_MAX_CPU_ISA=AVX2 ATEN_CPU_CAPABILITY=avx2 $(PYTEST) \
-		tests/python/passes tests/python/pipeline tests/python/test_conformance.py tests/python/test_ondevice.py
+		tests/python/passes tests/python/pipeline tests/python/accuracy \
+		tests/python/test_conformance.py tests/python/test_ondevice.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

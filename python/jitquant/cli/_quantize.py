@@ -17,6 +17,7 @@ from torch.jit import ScriptModule
 import jitquant
 from jitquant import ondevice
 from jitquant._backend.torch import using_engine
+from jitquant._base.calls import public_methods
 from jitquant._base.errors import QuantizationError
 from jitquant._base.state import attributes
 from jitquant._files.models import load_model
@@ -257,7 +258,10 @@ def _write_ondevice(
     # The device calibrates on its own data, and every bundled input makes the file larger.
     examples = list(itertools.islice(samples, _BUNDLED_INPUTS)) if samples else None
     kind: Literal["static", "dynamic"] = "static" if mode is Mode.static else "dynamic"
-    prepared = ondevice.prepare(module, mode=kind, example_inputs=examples)
+    own = [name for name in public_methods(module._c) if "." not in name]
+    prepared = ondevice.prepare(
+        module, None, "forward" if "forward" in own or not own else own, mode=kind, example_inputs=examples
+    )
     with staged(output, force=force) as temporary:
         write_mobile(prepared, temporary, extra_files)
     methods = prepared._c._method_names()

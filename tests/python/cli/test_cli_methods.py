@@ -69,6 +69,17 @@ def test_a_file_without_forward(rows):
     assert "--call" in fails("quantize", "model.pt", "-o", "out.pt", "--call", "step")
 
 
+def test_a_file_without_forward_for_a_device():
+    save(Stream())
+    made = jitquant("quantize", "model.pt", "-o", "out.ptl", "--format", "ondevice", "--json").json
+    assert "quantized_step" in made["methods"]
+
+
+def test_an_output_cannot_replace_the_inputs_of_a_call(rows):
+    save(Stream())
+    assert "also read" in fails("quantize", "model.pt", "-o", "x.npy", "--force", "--call", "step", "x.npy")
+
+
 def test_keep(rows):
     model = save(Labeller())
     jitquant("quantize", "model.pt", "-o", "out.pt", "--keep", "head")
