@@ -203,7 +203,8 @@ void plan(Program& program, Layers& layers, const Settings& settings, const Choi
     for (const Layer& layer : layers) {
       if (calibration->hasReached(layer)) calledMethods.insert(layer.report.method);
     }
-    borrowProbes(layers, *calibration, statics);
+    // Only `quantize` can warn that a method is unchecked, so elsewhere it gets a form that needs no ranges.
+    if (settings.isTuned()) borrowProbes(layers, *calibration, statics);
   }
   const std::unordered_set<Node*> differentiated = differentiatedNodes(program);
   const auto isOpen = [&](const Layer& layer) {

@@ -118,11 +118,9 @@ class Signature:
         if self._first_kind() not in ("ListType", "TupleType"):
             return False
         whole, spread = self.takes([item]), self.takes(item[: len(self._names)])
-        return (
-            whole and (not spread or isinstance(item, list))
-            if whole or spread
-            else not (item and _is_item(item[0]))
-        )
+        if whole or spread:
+            return whole and (not spread or isinstance(item, list))
+        return not (item and _is_item(item[0]))
 
 
 def _unwrapped(declared: Any) -> Any:
