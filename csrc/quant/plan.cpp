@@ -16,6 +16,8 @@ namespace {
 // Past this, the smallest part of a concatenation would lose three bits.
 constexpr double kMostCatRatio = 8;
 constexpr double kMostShareLost = 0.5;
+// With fewer, widening the weights would be much of a layer's work.
+constexpr int64_t kLeastOutputsToWidenWeights = 32;
 
 Reason checkCalibration(const Layer& layer, Calibration& calibration) {
   if (hasRule(layer.node, Rule::Scalar)) return std::nullopt;
@@ -160,9 +162,9 @@ void planStatic(Layer& layer, bool isOpen, const Backend& backend, Calibration& 
   if (!isOpen || layer.hasLearnedGrids) return;
   layer.report.precision = backend.fastest(layer, statics).precision;  // now that its length is known
   const bool inputIsWide = spansTooMuch(layer.probes.front(), calibration);
-  // Rounded weights would leak a spectrum's peaks into its valleys, and a short layer reads each weight only
-  // once.
-  if (spansTooMuch(layer.probes.back(), calibration) || (inputIsWide && !layer.has(Precision::Static)))
+  const bool isShort = layer.outputLength && *layer.outputLength < kLeastOutputsToWidenWeights;
+  // Rounded weights would leak a spectrum's peaks into its valleys.
+  if (spansTooMuch(layer.probes.back(), calibration) || (inputIsWide && isShort))
     return layer.decline("its values span too wide a range: 8 bits would round most of them to zero");
   if (inputIsWide) layer.report.precision = Precision::WeightOnly;
 }
@@ -180,11 +182,18 @@ void storeWeightsOnly(const std::vector<Layer*>& withoutRanges, const Layers& la
                       const std::set<std::string>& calledMethods, bool inAnyUncalledMethod,
                       StaticValues& statics) {
   std::map<size_t, std::set<std::string>> quantizingMethods;
+  std::set<size_t> stayingFloat;  // the file holds these in float anyway
   for (const Layer& layer : layers) {
-    if (!layer.has(Precision::Float) && hasRule(layer.node, Rule::Weighted))
-      quantizingMethods[*statics.identity(valueOf(weightUses(layer.node)[0]))].insert(layer.report.method);
+    if (!hasFamily(layer.node, Family::Conv) && !hasFamily(layer.node, Family::Linear)) continue;
+    const auto weight = statics.identity(layer.node->input(1));
+    if (weight && !layer.has(Precision::Float)) {
+      quantizingMethods[*weight].insert(layer.report.method);
+    } else if (weight && calledMethods.contains(layer.report.method)) {
+      stayingFloat.insert(*weight);
+    }
   }
   for (Layer* layer : withoutRanges) {
+    if (stayingFloat.contains(*statics.identity(layer->node->input(1)))) continue;
     const std::string& method = layer->report.method;
     const std::set<std::string>& methods = quantizingMethods[*statics.identity(layer->node->input(1))];
     const bool isShared = methods.size() > methods.count(method);

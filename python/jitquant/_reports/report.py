@@ -39,7 +39,7 @@ class OutputFigures:
     """How near one output is to float's. A figure is None where it does not apply or was not measured."""
 
     position: str  # the indices and keys that lead to it in the result
-    kind: str  # values, logits, probabilities, odds, labels or selection
+    kind: str  # values, logits, channel_logits, probabilities, odds, labels or selection
     sqnr: float | None = None
     agreement: float | None = None  # the share of the decisions that are float's
     decisions: int = 0

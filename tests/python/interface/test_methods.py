@@ -64,6 +64,15 @@ def test_a_method_that_no_input_reached_shares_the_weights(speech, called):
     assert_close(speech.encode(*args), result.encode(*args))
 
 
+def test_a_layer_that_needs_float_has_it_in_unchecked_methods_too(speech):
+    x, cache = chunk()
+    x[..., 0] *= 1e5  # as in a spectrum, most values would round to zero
+    with torch.no_grad():
+        getattr(speech.encoder, "0").bias.zero_()
+    precisions = weighted(checked(speech, [Call("encode", x, cache)], min_sqnr=None)[1])
+    assert precisions["encode/encoder.0"] == precisions["encoder.0"] == "float"
+
+
 def test_the_drop_in_keeps_no_float_copy_either(speech):
     result = jitquant.quantize_jit(speech, {"": default_per_channel_qconfig}, run, [[chunk()], ["encode"]])
     assert tensor_bytes(result) < 0.55 * tensor_bytes(
