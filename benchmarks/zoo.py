@@ -187,19 +187,21 @@ def effnet_b0(folder: Path | None) -> nn.Module:
     return nn.Sequential(*net, *unit("conv_head", "bn2"), nn.SiLU(inplace=True), *head)
 
 
-class Classes(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
+class OutputField(nn.Module):
+    """One tensor of a ModelOutput, for a model that takes one tensor."""
+
+    def __init__(self, model: nn.Module, field: str = "logits") -> None:
         super().__init__()
-        self.model = model
+        self.model, self.field = model, field
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.model(x).logits
+        return self.model(x)[self.field]
 
 
 def vit(_: Path | None) -> nn.Module:
     from transformers import AutoModelForImageClassification
 
-    return Classes(AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224"))
+    return OutputField(AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224"))
 
 
 def imagenet(folder: Path | None, mean: list[float], std: list[float]) -> Data:
@@ -268,19 +270,10 @@ def sst2(folder: Path | None, repo: str, labelled: bool) -> Data:
 # ---- audio ----
 
 
-class Hidden(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, features: Tensor) -> Tensor:
-        return self.model(features).last_hidden_state
-
-
 def whisper_encoder(_: Path | None) -> nn.Module:
     from transformers import WhisperModel
 
-    return Hidden(WhisperModel.from_pretrained(WHISPER).encoder)
+    return OutputField(WhisperModel.from_pretrained(WHISPER).encoder, "last_hidden_state")
 
 
 def speech(folder: Path | None) -> Tensor:
@@ -302,7 +295,7 @@ def whisper_data(folder: Path | None) -> Data:
 def wav2vec2(_: Path | None) -> nn.Module:
     from transformers import AutoModelForCTC
 
-    return Classes(AutoModelForCTC.from_pretrained("facebook/wav2vec2-base-960h"))
+    return OutputField(AutoModelForCTC.from_pretrained("facebook/wav2vec2-base-960h"))
 
 
 def wav2vec2_data(folder: Path | None) -> Data:

@@ -69,6 +69,11 @@ def public_methods(module: Any) -> dict[str, Any]:
     }
 
 
+def some_methods(module: Any) -> str:
+    """For a message."""
+    return ", ".join(list(public_methods(module))[:8]) or "none"
+
+
 def find_method(module: Any, name: str) -> tuple[str, Any]:
     """The full name and the schema of the method that `name` stands for in a C++ module."""
     owners = submodules(module)
@@ -76,9 +81,8 @@ def find_method(module: Any, name: str) -> tuple[str, Any]:
     path, _, own = full.rpartition(".")
     if path in owners and owners[path]._has_method(own):
         return full, owners[path]._get_method(own).schema
-    known = list(public_methods(module))
-    near = difflib.get_close_matches(name, known, n=1)
-    hint = f"did you mean {near[0]!r}?" if near else f"it has {', '.join(known[:8]) or 'none'}"
+    near = difflib.get_close_matches(name, public_methods(module), n=1)
+    hint = f"did you mean {near[0]!r}?" if near else f"it has {some_methods(module)}"
     raise QuantizationError(f"the model has no method {full!r} ({hint})")
 
 

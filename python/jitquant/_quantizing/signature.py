@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from jitquant._base.calls import Call, Sample, find_method, public_methods
+from jitquant._base.calls import Call, Sample, find_method, public_methods, some_methods
 from jitquant._base.errors import QuantizationError
 
 _PLAIN_TYPES: dict[str, Any] = {
@@ -46,7 +46,7 @@ def read_samples(
             raise QuantizationError(
                 f"the model has no method 'forward', so each {noun} must name its method, as in "
                 f"jitquant.Call({next(iter(methods), 'method')!r}, x); it has "
-                f"{', '.join(methods[:8]) or 'none'}"
+                f"{some_methods(module)}"
             )
         return replace(forward.sample(item), origin=f"{noun} {number}")
 

@@ -33,16 +33,19 @@ from jitquant.cli._terminal import ExitCode, log, terminal
 _KEPT_FOR_TIMING = 8
 _PROGRESS_EVERY = 100
 _FIGURES = (
-    *(
-        "engine",
-        "cpu",
-        "threads",
-        "float_bytes",
-        "quantized_bytes",
-        "float_latency_ms",
-        "quantized_latency_ms",
-    ),
-    *("sqnr", "agreement", "divergence", "float_top1", "quantized_top1", "methods"),
+    "engine",
+    "cpu",
+    "threads",
+    "float_bytes",
+    "quantized_bytes",
+    "float_latency_ms",
+    "quantized_latency_ms",
+    "sqnr",
+    "agreement",
+    "divergence",
+    "float_top1",
+    "quantized_top1",
+    "methods",
 )
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from torch.jit import ScriptModule
 
-from jitquant._base.calls import Sample, find_method, public_methods
+from jitquant._base.calls import Sample, find_method, some_methods
 from jitquant._base.errors import QuantizationError
 from jitquant._files.archive import traced_inputs
 from jitquant._judging.reference import Reference
@@ -33,7 +33,7 @@ def sources_of(
 ) -> list[tuple[str, Path]]:
     """Each method by its full name, with the path of its inputs."""
     if inputs and not module._c._has_method("forward"):
-        methods = ", ".join(list(public_methods(module._c))[:8]) or "none"
+        methods = some_methods(module._c)
         raise QuantizationError(
             f"the model has no forward method to give --inputs to: use --call METHOD PATH; it has {methods}"
         )
