@@ -3,32 +3,14 @@ project(jitquant LANGUAGES CXX)
 
 option(JITQUANT_PYTHON "Build the Python extension" OFF)
 option(JITQUANT_TESTS "Build the C++ tests and examples" OFF)
-option(JITQUANT_WERROR "Treat warnings as errors" OFF)
-option(JITQUANT_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 
+include(cmake/options.cmake)
 include(cmake/libtorch.cmake)
 
-# Without this sloppiness, ccache passes over whatever uses a precompiled header.
-find_program(JITQUANT_CCACHE ccache)
-if(JITQUANT_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
-  set(CMAKE_CXX_COMPILER_LAUNCHER ${CMAKE_COMMAND} -E env CCACHE_SLOPPINESS=pch_defines,time_macros
-      "CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}" ${JITQUANT_CCACHE})
-endif()
-
-function(jitquant_compile_options target)
-  # At -O1, g++ 12 warns wrongly about the reference counts in libtorch's headers.
-  target_compile_options(${target} PRIVATE -Wall -Wextra $<$<NOT:$<CONFIG:Debug>>:-O2>
-                         $<$<BOOL:${JITQUANT_WERROR}>:-Werror>)
-  set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
-  if(JITQUANT_SANITIZE)
-    # The vptr check needs type information that libtorch does not export.
-    target_compile_options(${target} PRIVATE -fsanitize=address,undefined -fno-sanitize=vptr
-                           -fno-sanitize-recover=all -O0 -g1)
-    target_link_options(${target} PUBLIC -fsanitize=address,undefined)
-  endif()
-endfunction()
+add_subdirectory(csrc/runtime)
 
 file(GLOB core_sources CONFIGURE_DEPENDS csrc/*/*.cpp csrc/*/*/*.cpp)
+list(FILTER core_sources EXCLUDE REGEX /csrc/runtime/)
 add_library(jitquant_core STATIC ${core_sources})
 # Most of a file's time goes into libtorch's templates, so a folder is compiled as one file. An edit then
 # costs one folder. Names in unnamed namespaces must differ within it.
@@ -52,6 +34,7 @@ if(JITQUANT_PYTHON)
   target_include_directories(_C PRIVATE csrc)
   target_precompile_headers(_C REUSE_FROM jitquant_core)
   jitquant_compile_options(_C)
+  add_dependencies(_C jitquant_runtime)
   # torch is imported first, so its libraries are loaded wherever it is installed.
   set_target_properties(_C PROPERTIES SKIP_BUILD_RPATH ON DEFINE_SYMBOL "")
 endif()

@@ -14,7 +14,8 @@ PYTEST := $(BIN)/python -m pytest -q --numprocesses $(JOBS)
 CONFIGURE := $(BIN)/cmake -S . -G Ninja --log-level=WARNING "-DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python" \
 	-DJITQUANT_PYTHON=ON -DJITQUANT_WERROR=$(WERROR)
 # install replaces the file where cp would write into it, under a process that has it loaded.
-PLACE_EXTENSION := install -C build/_C.*.so python/jitquant/ && rm -f python/jitquant/_built_for.txt
+PLACE_EXTENSION := install -C build/_C.*.so build/csrc/runtime/libjitquant_runtime.* python/jitquant/ && \
+	rm -f python/jitquant/_built_for.txt
 
 .PHONY: demo build test test-avx2 lint sanitize googletest clean
 .NOTPARALLEL:
@@ -55,7 +56,7 @@ sanitize: .venv/installed-dev googletest
 	build-sanitize/tests/cpp/jitquant_tests --gtest_brief=1
 	rm -rf build-sanitize/python
 	cp -R python build-sanitize/python
-	cp build-sanitize/_C.*.so build-sanitize/python/jitquant/
+	cp build-sanitize/_C.*.so build-sanitize/csrc/runtime/libjitquant_runtime.* build-sanitize/python/jitquant/
 	PYTHONPATH="$(CURDIR)/build-sanitize/python" ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(BIN)/python -m pytest -q --capture=sys tests/python/test_conformance.py
@@ -68,7 +69,7 @@ googletest:
 		$$sudo apt-get update -qq && $$sudo apt-get install -y -qq libgtest-dev; }
 
 clean:
-	rm -rf build build-sanitize python/jitquant/_C.*.so python/jitquant/_built_for.txt
+	rm -rf build build-sanitize python/jitquant/_C.*.so python/jitquant/libjitquant_runtime.* python/jitquant/_built_for.txt
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,4 +1,6 @@
 # Defines jitquant::libtorch. find_package(Torch) is avoided: with a CUDA wheel it demands a CUDA toolkit.
+include_guard(GLOBAL)
+
 set(JITQUANT_TORCH_DIR "" CACHE PATH "A libtorch folder, or the folder of the Python package torch")
 if(NOT JITQUANT_TORCH_DIR)
   find_package(Python REQUIRED COMPONENTS Interpreter)

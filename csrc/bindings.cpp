@@ -3,7 +3,9 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "backend/native/native_backend.h"
 #include "backend/torch/torch_backend.h"
+#include "ondevice/prepare.h"
 #include "pipeline/pipeline.h"
 #include "pipeline/prepared_format.h"
 #include "pipeline/report.h"
@@ -87,6 +89,12 @@ void bindPasses(py::module_& core) {
   core.def("replicate_dequantize", [](Graph& graph) { replicateDequantize(graph); });
 }
 
+void bindBackends(py::module_& core) {
+  py::class_<Backend>(core, "Backend");
+  py::class_<TorchBackend, Backend>(core, "TorchBackend").def(py::init(&TorchBackend::current));
+  py::class_<NativeBackend, Backend>(core, "NativeBackend").def(py::init<int64_t>());
+}
+
 void bindPipeline(py::module_& core) {
   core.def("prepare", [](const Module& module, const PyQConfigs& qconfigs, int type, bool shareWeights) {
     return run([&](Warnings& warnings) {
@@ -94,10 +102,9 @@ void bindPipeline(py::module_& core) {
     });
   });
   core.def("prepare_tuned", [](const Module& module, int mode, const PyChoices& choices,
-                               const std::vector<std::string>& keep, bool hasInputs) {
+                               const std::vector<std::string>& keep, bool hasInputs, const Backend& backend) {
     return run([&](Warnings& warnings) {
-      return prepareTuned(module, {Mode(mode), toChoices(choices), keep, hasInputs}, TorchBackend::current(),
-                          warnings);
+      return prepareTuned(module, {Mode(mode), toChoices(choices), keep, hasInputs}, backend, warnings);
     });
   });
   core.def("convert", [](const Module& module, int type, bool debug,
@@ -106,19 +113,26 @@ void bindPipeline(py::module_& core) {
       return convert(module, QuantType(type), {debug, preserved, toChoices(choices)}, warnings);
     });
   });
-  core.def("prepare_on_device", [](const Module& module, const PyQConfigs& qconfigs,
-                                   const std::vector<std::string>& methods, int type) {
-    return run([&](Warnings& warnings) {
-      return prepareOnDevice(module, toQConfigs(qconfigs), methods, QuantType(type), warnings);
-    });
-  });
+  core.def("convert_tuned",
+           [](const Module& module, bool debug, const PyChoices& choices, const Backend& backend) {
+             return run([&](Warnings& warnings) {
+               return convert(module, {debug, {}, toChoices(choices)}, backend, warnings);
+             });
+           });
+  core.def(
+      "prepare_on_device", [](const Module& module, const PyQConfigs& qconfigs,
+                              const std::vector<std::string>& methods, int type, const Backend& backend) {
+        return run([&](Warnings& warnings) {
+          return prepareOnDevice(module, toQConfigs(qconfigs), methods, QuantType(type), backend, warnings);
+        });
+      });
   core.def("fuse_conv_batch_norm", [](const Module& module) {
     return run([&](Warnings& warnings) { return fuseConvBatchNorm(module, warnings); });
   });
   core.def("explain",
            [](const Module& module) { return toRows(run([&](Warnings&) { return explain(module); })); });
-  core.def("preview", [](const Module& module) {
-    return toRows(run([&](Warnings&) { return preview(module, TorchBackend::current()); }));
+  core.def("preview", [](const Module& module, const Backend& backend) {
+    return toRows(run([&](Warnings&) { return preview(module, backend); }));
   });
   core.def("op_table", [] {
     py::list rows;
@@ -150,9 +164,8 @@ py::list laddersAsRows(const Trial& trial) {
 
 void bindTrial(py::module_& core) {
   py::class_<Trial>(core, "Trial")
-      .def(py::init([](const Module& prepared, const PyChoices& choices) {
-        return run(
-            [&](Warnings&) { return makeTrial(prepared, toChoices(choices), TorchBackend::current()); });
+      .def(py::init([](const Module& prepared, const PyChoices& choices, const Backend& backend) {
+        return run([&](Warnings&) { return makeTrial(prepared, toChoices(choices), backend); });
       }))
       .def_readonly("module", &Trial::module)
       .def("ladders", laddersAsRows)
@@ -164,6 +177,7 @@ void bindTrial(py::module_& core) {
 
 PYBIND11_MODULE(_C, core) {
   bindPasses(core);
+  bindBackends(core);
   bindPipeline(core);
   bindTrial(core);
   core.def("survey", surveyAsTuple);

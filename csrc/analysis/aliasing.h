@@ -30,6 +30,13 @@ class Aliasing {
   bool isPinned(const Value* value) const { return pinned_.contains(value->unique()); }
   void pin(const Value* value) { pinned_.insert(value->unique()); }
 
+  // For a value that takes the place of another.
+  void inherit(const Value* old, const Value* value) {
+    for (Ids* ids : {&pinned_, &written_, &stored_, &returned_}) {
+      if (ids->contains(old->unique())) ids->insert(value->unique());
+    }
+  }
+
   // Whether any write, private or not, changes the value after it is made.
   bool isWritten(const Value* value) const { return written_.contains(value->unique()); }
   bool isStored(const Value* value) const { return stored_.contains(value->unique()); }

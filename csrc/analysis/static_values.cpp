@@ -178,7 +178,11 @@ std::optional<std::vector<IValue>> StaticValues::run(Node* node) {
       if (node->schema().is_vararg()) stack.emplace_back(static_cast<int64_t>(node->inputs().size()));
       node->getOperation()(stack);
     }
-  } catch (const std::exception&) {
+  } catch (const std::exception& error) {
+    const std::string_view text = error.what();  // libtorch has no type of error for it on a CPU
+    if (dynamic_cast<const std::bad_alloc*>(&error) || text.find("can't allocate memory") != text.npos ||
+        text.starts_with("not enough memory"))
+      throw std::bad_alloc();
     return std::nullopt;  // code that is never reached may be invalid
   }
   return stack.size() == node->outputs().size() ? std::optional(std::move(stack)) : std::nullopt;
@@ -193,6 +197,8 @@ std::optional<IValue> StaticValues::get(Value* value) {
   const IValue& result = (*results)[value->offset()];
   // A tensor that only feeds the next step is not kept, which halves the peak memory of packing.
   if (!result.isTensor() || value->uses().size() > 1) values_.emplace(known->identity, result);
+  for (size_t i = 0; results->size() > 1 && packingVariant(value->node()) && i < results->size(); ++i)
+    values_.emplace(*identity(value->node()->output(i)), (*results)[i]);
   return result;
 }
 

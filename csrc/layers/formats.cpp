@@ -20,6 +20,7 @@ constexpr std::array kFormats{
     NamedFormat{Precision::Table4, "table4", {WeightFormat::Table4, ActivationMode::Float}},
     NamedFormat{Precision::PerRow, "per_row", {WeightFormat::Int8, ActivationMode::PerRow}},
     NamedFormat{Precision::WeightOnly, "weight_only", {WeightFormat::Int8, ActivationMode::Float}},
+    NamedFormat{Precision::Int4, "int4", {WeightFormat::Int4, ActivationMode::PerRow}},
 };
 
 }  // namespace

@@ -31,6 +31,7 @@ enum class WeightFormat {
   Int8,    // signed, with a scale for the tensor or for each output channel
   Table8,  // unsigned, with a scale and an offset for each row
   Table4,
+  Int4,  // unsigned, with a scale and an offset for each group of inputs
 };
 
 enum class ActivationMode {

@@ -15,13 +15,15 @@ struct Layer {
   std::vector<int64_t> probes = {};  // of each activation that it reads, then of its output
   bool readsInt8 = false;            // an earlier kernel shows that its inputs are float32
 
-  std::optional<int64_t> outputLength = {};  // of a 1-D convolution: the mean in calibration
-  bool hasLearnedGrids = false;              // from quantization-aware training
-  const Layer* mergedInto = nullptr;         // the layer whose kernel call does its work too
+  std::optional<int64_t> outputLength =
+      {};                        // of a convolution that can run as a product: its mean number of windows
+  bool followsKernels = false;   // it has no weight, and is int8 just if the kernels around it take it in
+  bool hasLearnedGrids = false;  // from quantization-aware training
+  const Layer* mergedInto = nullptr;  // the layer whose kernel call does its work too
 
   Format format() const { return formatOf(report.precision); }
   bool has(Precision precision) const { return report.precision == precision; }
-  bool choosesRanges() const { return has(Precision::Dynamic) || has(Precision::PerRow); }  // at each call
+  bool choosesRanges() const { return format().activations >= ActivationMode::Dynamic; }  // at each call
   void decline(std::string reason);
 };
 

@@ -21,6 +21,14 @@ struct RoundedWeight {
   bool usesRowExtremes = false;  // a table whose qparams are just each row's minimum and maximum
 };
 
+// The grid of each channel of a static input: its scale is `scale * factors[c]`.
+struct ChannelQParams {
+  Value* scale = nullptr;
+  Value* zeroPoints = nullptr;
+  Value* factors = nullptr;  // if they are not all 1; layers that share a weight have the same
+  Value* means = nullptr;    // of the channels, if they are known
+};
+
 // A layer, or an op that works on int8 tensors without being one.
 struct PlacedOp {
   Node* node = nullptr;    // the float op, which still has the other arguments
@@ -36,6 +44,11 @@ struct PlacedOp {
   Bounds bounds = {};          // of that activation
   Value* output = nullptr;     // static: the int8 tensor that the kernel's result replaces
   QParamValues outputQParams = {};
+
+  // For a backend that rounds for itself. It gets no int8 tensors, and rounded weights only for
+  // `weight_only`.
+  ChannelQParams inputQParams = {};
+  at::Tensor outputRange = {};  // [2, channels]: the ends of each, if they are known
 };
 
 // For each method's graph, in program order.

@@ -83,7 +83,7 @@ class Hoister {
 
 void hoistDeferred(const Program& program, Builder& once, Module& bookkeeping, const std::string& name) {
   for (Node* node : allNodes(*program.methods[0].graph)) {
-    if (packingVariant(node)) markDeferred(node->output());
+    if (packingVariant(node)) markDeferred(node->output(0));
   }
   Hoister(program, once, bookkeeping, name).run();
 }

@@ -1,5 +1,5 @@
 // The on-device pipeline: the same plan, Q/DQ and lowering, with qparams and packing left to the device.
-#include <jitquant/jitquant.h>
+#include "ondevice/prepare.h"
 
 #include "analysis/state.h"
 #include "backend/torch/torch_backend.h"
@@ -75,6 +75,8 @@ class DevicePreparer {
     }
     warnIfNothingQuantized(layers_, warnings_);
     storeReport(root_, layers_);
+    if (const auto mark = backend_.requirement(root_); mark && !root_.find_method(mark->name))
+      addMethod(root_, *mark);
     return root_;
   }
 
@@ -195,15 +197,19 @@ class DevicePreparer {
 
 Module prepareOnDevice(const Module& module, const QConfigs& qconfigs,
                        const std::vector<std::string>& methods, QuantType type, Warnings& warnings) {
+  return prepareOnDevice(module, qconfigs, methods, type, TorchBackend::current(), warnings);
+}
+
+Module prepareOnDevice(const Module& module, const QConfigs& qconfigs,
+                       const std::vector<std::string>& methods, QuantType type, const Backend& backend,
+                       Warnings& warnings) {
   for (const std::string& method : methods) {
     requireMethod(module, method);
     if (module.find_method("quantized_" + method))
       fail("method '", method, "' is already prepared for the device");
     if (std::ranges::count(methods, method) > 1) fail("method '", method, "' is named twice");
   }
-  return DevicePreparer(module, methods, settingsFor(module, qconfigs, type), TorchBackend::current(),
-                        warnings)
-      .run();
+  return DevicePreparer(module, methods, settingsFor(module, qconfigs, type), backend, warnings).run();
 }
 
 }  // namespace jitquant

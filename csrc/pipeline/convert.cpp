@@ -1,4 +1,4 @@
-// plan, Q/DQ, lower: from a calibrated module to one that holds only stock ops.
+// plan, place, lower: from a calibrated module to one that calls a backend's kernels.
 #include "compat/adopt.h"
 #include "ir/assemble.h"
 #include "pipeline/pipeline.h"
@@ -107,16 +107,18 @@ struct Conversion {
   Module build(bool debug) {
     const bool tuned = settings.isTuned() && !debug;
     if (tuned) {
-      multiplyShortConvs(layers, *statics);
+      multiplyShortConvs(layers, backend.abilities().roundsForItself, *statics);
       foldFactors(layers, *statics);
       mergeProjections(layers, *statics);
     }
-    CalibratedSource source(settings, *calibration, *statics);
+    CalibratedSource source(layers, settings, *calibration, *statics);
     const Placement placement = placeQuantDequant(program, layers, settings, backend, source, *statics);
     if (!debug) {
       lowerLayers(program, layers, placement, backend, tuned ? Lowering::Tuned : Lowering::Plain, *statics);
       foldConstants(program, assembly.extraAttributes);
     }
+    if (const auto mark = isAnyQuantized(layers) ? backend.requirement(program.source) : std::nullopt)
+      program.methods.insert(program.methods.begin(), *mark);
     return withReport(program, layers, assembly);
   }
 

@@ -1,5 +1,6 @@
 #include "pipeline/stages.h"
 
+#include "backend/native/native_backend.h"
 #include "backend/torch/torch_backend.h"
 #include "compat/sites.h"
 #include "ops/table.h"
@@ -16,7 +17,8 @@ void requireFloatOps(const Program& program) {
   for (const Method& method : program.methods) {
     for (Node* node : allNodes(*method.graph)) {
       const std::string_view kind = node->kind().toQualString();
-      if (isQuantize(node) || isTorchKernel(node) || kind == "aten::_saturate_weight_to_fp16") {
+      if (isQuantize(node) || isTorchKernel(node) || isNativeCall(node) ||
+          kind == "aten::_saturate_weight_to_fp16") {
         fail("the module is already quantized: ", describePath(pathOf(node)), " uses ", kind,
              "; start from the float module");
       }

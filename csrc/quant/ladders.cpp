@@ -43,16 +43,16 @@ std::vector<Ladder> laddersOf(const Layers& layers, const Settings& settings, co
 
     const Workload work = workloadOf(layer, calibration, statics);
     const auto add = [&](Precision precision) {
-      const double share = precision == Precision::Float ? 1 : 0.25;
+      const double share = precision == Precision::Float ? 1 : precision == Precision::Int4 ? 0.16 : 0.25;
       ladder.rungs.push_back({precision, backend.cost(work, formatOf(precision)),
                               share * static_cast<double>(layer.report.weightBytes)});
     };
     add(layer.report.precision);
     for (const Precision precision : {Precision::PerRow, Precision::WeightOnly}) {
-      // A short convolution could have a range for each row, but no other.
+      // With Q/DQ nodes, a short convolution could have a range for each row, but no other.
       if (layer.has(Precision::WeightOnly) || layer.has(precision) ||
           (precision == Precision::PerRow && !layer.has(Precision::Dynamic) &&
-           hasFamily(layer.node, Family::Conv)))
+           hasFamily(layer.node, Family::Conv) && !backend.abilities().roundsForItself))
         continue;
       Layer tried = layer;
       const Choice choice{precision};

@@ -3,6 +3,7 @@
 #include "ops/table.h"
 #include "quant/flow.h"
 #include "quant/propagate.h"
+#include "quant/record.h"
 #include "quant/rows.h"
 #include "quant/scalars.h"
 #include "quant/weights.h"
@@ -200,6 +201,7 @@ class Placer {
 
 Placement placeQuantDequant(Program& program, Layers& layers, const Settings& settings,
                             const Backend& backend, QParamSource& source, StaticValues& statics) {
+  if (backend.abilities().roundsForItself) return recordLayers(layers, settings, source, statics);
   Placement placement;
   const std::set<size_t> reused = reusedWeights(layers, statics);
   for (Method& method : program.methods) {

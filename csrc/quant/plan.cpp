@@ -166,7 +166,37 @@ void planStatic(Layer& layer, bool isOpen, const Backend& backend, Calibration& 
   // Rounded weights would leak a spectrum's peaks into its valleys.
   if (spansTooMuch(layer.probes.back(), calibration) || (inputIsWide && isShort))
     return layer.decline("its values span too wide a range: 8 bits would round most of them to zero");
-  if (inputIsWide) layer.report.precision = Precision::WeightOnly;
+  if (!inputIsWide) return;
+  const bool hasRowRanges =
+      backend.abilities().roundsForItself && !backend.lacksKernel(layer.node, formatOf(Precision::PerRow));
+  layer.report.precision = hasRowRanges ? Precision::PerRow : Precision::WeightOnly;
+}
+
+std::optional<int64_t> windowsOf(const Layer& layer, const Backend& backend, const Calibration& calibration,
+                                 StaticValues& statics) {
+  if (canBeProduct(layer.node, statics)) return calibration.outputLength(layer);
+  const auto conv = backend.abilities().roundsForItself && layer.probes.size() == 2
+                        ? convOf(layer.node, statics)
+                        : std::nullopt;
+  const auto output = conv ? calibration.channels(layer.probes.back(), conv->dims) : std::nullopt;
+  return output ? std::optional(c10::multiply_integers(output->extent)) : std::nullopt;
+}
+
+// A head that shares its weight with a table keeps 8 bits, which are then stored once for both.
+void narrowLinearWeights(Layers& layers, const Choices& choices, StaticValues& statics) {
+  const auto storageOf = [&](const Layer& layer) {
+    return statics.tensor(valueOf(weightUses(layer.node)[0]))->const_data_ptr();
+  };
+  std::set<const void*> tables;
+  for (const Layer& layer : layers) {
+    if (layer.format().isTable()) tables.insert(storageOf(layer));
+  }
+  for (Layer& layer : layers) {
+    const bool isInt8 = layer.has(Precision::Static) || layer.has(Precision::PerRow);
+    if (isInt8 && hasFamily(layer.node, Family::Linear) && !choices.contains(layer.report.name) &&
+        !tables.contains(storageOf(layer)))
+      layer.report.precision = Precision::Int4;
+  }
 }
 
 std::unordered_set<Node*> differentiatedNodes(const Program& program) {
@@ -228,8 +258,7 @@ void plan(Program& program, Layers& layers, const Settings& settings, const Choi
     const auto choice = choices.find(layer.report.name);
     choosePrecision(layer, settings, choice == choices.end() ? nullptr : &choice->second, backend, statics);
     if (!calibration) continue;
-    if (settings.isTuned() && canBeProduct(layer.node, statics))
-      layer.outputLength = calibration->outputLength(layer);
+    if (settings.isTuned()) layer.outputLength = windowsOf(layer, backend, *calibration, statics);
     // One range for a whole tensor cannot be chosen if a row has NaN.
     const bool seesNaN = !layer.probes.empty() && calibration->seenValues(layer.probes[0]).nonFinite;
     if (seesNaN && settings.isTuned() && choice == choices.end() && layer.has(Precision::Dynamic)) {
@@ -241,10 +270,11 @@ void plan(Program& program, Layers& layers, const Settings& settings, const Choi
     if (layer.has(Precision::Float)) withoutRanges.push_back(&layer);
   }
   storeWeightsOnly(withoutRanges, layers, calledMethods, settings.isTuned(), statics);
+  if (backend.abilities().linearBits == 4) narrowLinearWeights(layers, choices, statics);
 
   if (calibration && settings.isTuned() && std::ranges::none_of(layers, &Layer::hasLearnedGrids)) {
     smoothLinearInputs(layers, isOpen, *calibration, statics);
-    equalizeChannels(layers, *calibration, statics);
+    if (!backend.abilities().roundsForItself) equalizeChannels(layers, *calibration, statics);
   }
 
   const auto index = layersByNode(layers);

@@ -55,17 +55,22 @@ void choosePrecision(Layer& layer, const Settings& settings, const Choice* choic
                 : settings.isTuned() ? tunedDefault(layer, settings.mode, backend, statics)
                                      : fromQConfig(op, scheme, settings.mode);
   if (wish.precision == Precision::Float) return layer.decline(wish.reason);
+  layer.followsKernels = op.rule != Rule::Weighted && backend.abilities().roundsForItself;
 
   const Format format = formatOf(wish.precision);
   const bool becomesLinear = choice &&
                              (wish.precision == Precision::Dynamic || wish.precision == Precision::PerRow) &&
                              settings.isTuned() && canBeProduct(node, statics);
   Reason reason = checkKind(op, format);
+  if (!reason && format.weights == WeightFormat::Int4 && op.family != Family::Linear)
+    reason = "only a linear layer can be int4";
   if (!reason && !becomesLinear) reason = backend.lacksKernel(node, format);
   if (!reason) reason = checkScheme(op, scheme, format, backend.weightLimits(node, statics));
   if (!reason) reason = whyNot(node, format, backend, statics);
   if (reason) return layer.decline(*reason);
 
+  if (wish.precision == Precision::Dynamic && backend.abilities().roundsForItself)
+    wish.precision = Precision::PerRow;
   // Two 4-bit values share a byte.
   if (wish.precision == Precision::Table4 && statics.tensor(node->input(0))->size(1) % 2 != 0)
     wish.precision = Precision::Table8;

@@ -61,6 +61,16 @@ std::optional<at::Tensor> CalibratedSource::correctedBias(const Layer& layer, Va
   return bias;
 }
 
+std::optional<ChannelGrid> CalibratedSource::channelGrid(const Layer& layer) {
+  if (!channelGrids_) channelGrids_ = chooseChannelGrids(layers_, calibration_, statics_);
+  const auto found = channelGrids_->find(&layer);
+  return found == channelGrids_->end() ? std::nullopt : std::optional(found->second);
+}
+
+at::Tensor CalibratedSource::outputRange(const Layer& layer) {
+  return outputRangeOf(layer, calibration_, statics_);
+}
+
 QParamValues DeviceSource::activation(Builder& builder, int64_t probe) {
   Value* observer = builder.readPath(c10::str(name_, ".", probeName(probe), ".observer"));
   const QParamValues tensors = deferred(qparamsFromCall(builder, observer, "calculate_qparams"));

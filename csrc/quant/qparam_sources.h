@@ -1,7 +1,7 @@
 // Where the qparams of our own pipeline come from: constants, or calls that the device makes.
 #pragma once
 
-#include "quant/calibration.h"
+#include "quant/channel_grids.h"
 #include "quant/pairs.h"
 
 namespace jitquant {
@@ -19,23 +19,32 @@ class QParamSource {
   virtual std::optional<at::Tensor> correctedBias(const Layer&, Value* /*weight*/, Value* /*scale*/) {
     return std::nullopt;
   }
+
+  // The grids of a static layer's input channels, if each can have its own.
+  virtual std::optional<ChannelGrid> channelGrid(const Layer&) { return std::nullopt; }
+  virtual at::Tensor outputRange(const Layer&) { return {}; }
 };
 
 class CalibratedSource : public QParamSource {
  public:
-  CalibratedSource(const Settings& settings, Calibration& calibration, StaticValues& statics)
-      : settings_(settings), calibration_(calibration), statics_(statics) {}
+  CalibratedSource(const Layers& layers, const Settings& settings, Calibration& calibration,
+                   StaticValues& statics)
+      : layers_(layers), settings_(settings), calibration_(calibration), statics_(statics) {}
 
   QParamValues activation(Builder& builder, int64_t probe) override;
   QParamValues weight(Builder& builder, Value* weight, const Layer& layer) override;
   std::optional<at::Tensor> correctedBias(const Layer& layer, Value* weight, Value* scale) override;
+  std::optional<ChannelGrid> channelGrid(const Layer& layer) override;
+  at::Tensor outputRange(const Layer& layer) override;
 
  private:
   QParams chooseWeightQParams(const at::Tensor& weight, const Layer& layer) const;
 
+  const Layers& layers_;
   const Settings& settings_;
   Calibration& calibration_;
   StaticValues& statics_;
+  std::optional<ChannelGrids> channelGrids_;
   std::map<std::tuple<size_t, int64_t, bool>, QParams> weights_;  // so that a shared weight is packed once
   std::map<std::pair<size_t, size_t>, at::Tensor>
       biases_;  // likewise, from the first method that has the layer

@@ -94,7 +94,8 @@ class Smoother {
       if (!hasFamily(layer.node, Family::Linear) || guardOf(layer.node, statics)) continue;
       ++weightUses_[*statics.identity(layer.node->input(1))];
       aliasing_.try_emplace(layer.node->owningGraph(), *layer.node->owningGraph());
-      if (layer.format().weights == WeightFormat::Int8) linears_.push_back(&layer);
+      if (layer.format().weights == WeightFormat::Int8 || layer.has(Precision::Int4))
+        linears_.push_back(&layer);
     }
   }
 

@@ -95,7 +95,8 @@ void verifyPlacement(const Program& program, const Layers& layers, const Placeme
   for (const auto& placed : std::views::values(placement)) {
     for (const PlacedOp& op : placed) {
       expect(nodes.contains(op.node), "a record's op is in the graph", op.layer ? op.layer->report.name : "");
-      verifyRecord(op);
+      if (op.layer && op.layer->followsKernels) continue;
+      if (!op.weights.empty() || op.output) verifyRecord(op);
       ++records[op.layer];
     }
   }

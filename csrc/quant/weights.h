@@ -15,4 +15,8 @@ struct WeightNeeds {
 std::vector<RoundedWeight> roundWeights(const Layer& layer, const Scheme& scheme, const WeightNeeds& needs,
                                         QParamSource& source, StaticValues& statics);
 
+// Lowers `weight_only`. The float op stays. An executor that optimizes widens each weight once; any other
+// does so at each call.
+void widenStoredWeights(const PlacedOp& op, StaticValues& statics);
+
 }  // namespace jitquant

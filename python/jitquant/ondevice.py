@@ -10,6 +10,7 @@ import torch
 from torch.ao.quantization import observer, qconfig
 from torch.jit import ScriptModule
 
+from jitquant._backend.choice import Backend
 from jitquant._base.errors import QuantizationError
 from jitquant._base.extension import core
 from jitquant._base.modules import MODES, unwrap, wrap
@@ -27,11 +28,12 @@ def prepare(
     *,
     mode: Literal["dynamic", "static"] = "dynamic",
     example_inputs: Any = None,
+    backend: Literal["torch", "native"] = "torch",
 ) -> ScriptModule:
     """A copy of `model` with `reset_observers_<m>`, `observe_<m>`, `quantize_<m>` and `quantized_<m>`.
 
     `example_inputs`, a tuple of arguments or a list of such tuples, are bundled for torch's device-side
-    helper.
+    helper. The `"native"` backend rounds weights in its own way, and needs its runtime on the device.
     """
     module = unwrap(model)
     if mode not in ("dynamic", "static"):
@@ -40,7 +42,8 @@ def prepare(
     if not methods:
         raise QuantizationError("method_name must name at least one method")
     qconfigs = observer_pairs(_default_qconfigs(wrap(module)) if qconfig_dict is None else qconfig_dict)
-    prepared = core.prepare_on_device(module, qconfigs, methods, MODES[mode])
+    with Backend(backend).in_use() as kernels:
+        prepared = core.prepare_on_device(module, qconfigs, methods, MODES[mode], kernels)
     if example_inputs is not None:
         _bundle(
             prepared, methods[0], example_inputs if isinstance(example_inputs, list) else [example_inputs]

@@ -30,6 +30,7 @@ void tuneAroundKernels(Graph& graph, const BatchChecks& checks, StaticValues& st
 
 Reason TorchBackend::lacksKernel(Node* layer, const Format& format) const {
   const Op& op = *opOf(layer);
+  if (format.weights == WeightFormat::Int4) return "only the native backend has 4-bit linear layers";
   if (format.activations == ActivationMode::Static)
     return op.isRecurrent() ? "a recurrent layer has only a dynamic kernel" : Reason();
   if (precisionOf(format) == Precision::WeightOnly) return std::nullopt;

@@ -26,7 +26,7 @@ enum class QuantType { Dynamic = 0, Static = 1 };
 // Auto picks static or dynamic quantization for each layer.
 enum class Mode { Dynamic = 0, Static = 1, Auto = 2 };
 
-enum class Precision { Float, Static, Dynamic, Float16, Table8, Table4, PerRow, WeightOnly };
+enum class Precision { Float, Static, Dynamic, Float16, Table8, Table4, PerRow, WeightOnly, Int4 };
 
 // Scripted observers, as jitquant.script_qconfig makes them.
 struct QConfig {

@@ -62,6 +62,7 @@ def unmet(choices: Choices, layers: Sequence[Layer]) -> list[str]:
         + (f": {layer.reason}" if layer.reason else "")
         for layer in layers
         if layer.name in choices and choices[layer.name][0] != layer.precision
+        and (choices[layer.name][0], layer.precision) != ("dynamic", "per_row")  # which is no worse
     ]
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from torch.jit import ScriptModule
 
-from jitquant._backend.torch import using_engine
+from jitquant._backend.choice import Backend
 from jitquant._base.calls import Sample, submodules
 from jitquant._base.extension import core
 from jitquant._base.modules import MODES, wrap, wrap_for_calibration
@@ -26,7 +26,7 @@ class Job:
         self,
         model: ScriptModule,
         mode: str,
-        engine: str,
+        backend: Backend,
         recipe: Mapping[str, str],
         skip: Sequence[str],
         keep: Iterable[str],
@@ -34,7 +34,7 @@ class Job:
         notes: Notes,
     ) -> None:
         _LOG.info("Reading the model")
-        self._model, self._mode, self._engine, self._has_inputs = model, mode, engine, has_inputs
+        self._model, self._mode, self._backend, self._has_inputs = model, mode, backend, has_inputs
         self._recipe, self._skip, self._notes = recipe, skip, notes
         self._keep = list(dict.fromkeys([*keep, *choices.submodules_called(recipe, submodules(model._c))]))
         self.defaults: Choices = {}  # ours, in place of the core's; the search can change them
@@ -60,23 +60,23 @@ class Job:
         return True
 
     def convert(self, steps: Choices, notes: Notes | None = None, debug: bool = False) -> ScriptModule:
-        with using_engine(self._engine), (Notes() if notes is None else notes).from_core():
-            return wrap(
-                core.convert(self._prepared, MODES["static"], debug, [], self.defaults | steps | self.fixed)
-            )
+        with self._backend.in_use() as backend, (Notes() if notes is None else notes).from_core():
+            return wrap(core.convert_tuned(self._prepared, debug, self.defaults | steps | self.fixed, backend))
 
     def trial(self, steps: Choices) -> core.Trial:
-        return core.Trial(self._prepared, self.defaults | steps | self.fixed)
+        with self._backend.in_use() as backend:
+            return core.Trial(self._prepared, self.defaults | steps | self.fixed, backend)
 
     def _prepare(self) -> None:
         def prepare(fixed: Choices) -> None:
-            with self._notes.from_core():
+            with self._backend.in_use() as backend, self._notes.from_core():
                 self._prepared = core.prepare_tuned(
-                    self._model._c, MODES[self._mode], fixed, self._keep, self._has_inputs
+                    self._model._c, MODES[self._mode], fixed, self._keep, self._has_inputs, backend
                 )
 
         prepare({})
-        self.planned = [Layer(*row) for row in core.preview(self._prepared)]
+        with self._backend.in_use() as backend:
+            self.planned = [Layer(*row) for row in core.preview(self._prepared, backend)]
         paths = list(submodules(self._model._c))
         from_recipe = choices.from_recipe(self._recipe, self.planned, paths, self._notes)
         self.fixed = from_recipe | choices.from_skip(self._skip, self.planned, paths)

@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 from torch.jit import ScriptModule
 
+from jitquant._backend.choice import Backend
 from jitquant._backend.torch import using_engine
 from jitquant._base.calls import Call, Sample, find_method
 from jitquant._base.errors import QuantizationError
@@ -62,6 +63,8 @@ def quantize(
     validation: Iterable[Any] | None = None,
     min_agreement: float | None = None,
     max_seconds: float | None = None,
+    backend: Literal["torch", "native"] = "torch",
+    weight_bits: Literal[8, 4] = 8,
 ) -> Result:
     """Quantizes each layer in the way that suits it, and measures the result against float.
 
@@ -70,8 +73,10 @@ def quantize(
     until it meets the default target, or those that are given: `min_sqnr` in dB, `min_agreement` as a share
     of decisions, and `max_drop` of `metric`, for which higher is better. `skip` and `recipe` fix the
     precision of single layers. `keep` names submodules that stay callable, and attributes that stay settable.
+    The `"native"` backend needs `jitquant.runtime` where the result runs, and can give linear layers 4-bit weights.
     """
     started = time.monotonic()
+    kernels = Backend(backend, engine, weight_bits)
     decisions = read_recipe(recipe) if recipe is not None else {}
     target = Target(min_sqnr, min_agreement, max_drop)
     _check_options(mode, inputs is not None, target, metric, max_seconds, decisions)
@@ -84,7 +89,8 @@ def quantize(
 
     notes = Notes()
     with using_engine(engine) as engine:
-        job = Job(source, mode, engine, decisions, _paths(skip), kept, inputs is not None, notes)
+        kernels = kernels if kernels.is_native else replace(kernels, engine=engine)
+        job = Job(source, mode, kernels, decisions, _paths(skip), kept, inputs is not None, notes)
         samples, measured_on = _calibrate(job, source, inputs, validation, notes)
         judge = Judge(job.reference, samples, target, metric, notes)
         batched = come_in_batches(job.reference, judge.samples)
@@ -107,16 +113,18 @@ def quantize(
         warnings.warn(text, stacklevel=2)
     steps = outcome.choices
     report = replace(report, measured_on=measured_on, warnings=list(notes))
-    return Result(outcome.module, report, lambda: job.convert(steps, debug=True))
+    return Result(outcome.module, report, _refuse_qdq if kernels.is_native else lambda: job.convert(steps, debug=True))
 
 
 def preview(model: ScriptModule) -> list[Layer]:
     """What `quantize` would do, given inputs that reach every layer."""
-    with quietly():
-        return [
-            Layer(*row)
-            for row in core.preview(core.prepare_tuned(unwrap(model), MODES["auto"], {}, [], True))
-        ]
+    with quietly(), Backend().in_use() as backend:
+        prepared = core.prepare_tuned(unwrap(model), MODES["auto"], {}, [], True, backend)
+        return [Layer(*row) for row in core.preview(prepared, backend)]
+
+
+def _refuse_qdq() -> ScriptModule:
+    raise QuantizationError("a result of the native backend has no Q/DQ form: to export, quantize with backend='torch'")
 
 
 def _calibrate(

@@ -10,7 +10,7 @@ from typing import Any
 
 from jitquant._base.errors import QuantizationError
 
-PRECISIONS = ("static", "dynamic", "per_row", "weight_only", "float16", "table8", "table4", "float")
+PRECISIONS = ("static", "dynamic", "per_row", "int4", "weight_only", "float16", "table8", "table4", "float")
 _FORMAT, _VERSION = "jitquant-recipe", 1
 
 

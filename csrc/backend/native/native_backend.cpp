@@ -1,0 +1,128 @@
+#include "backend/native/native_backend.h"
+
+#include "backend/native/passes.h"
+#include "ops/table.h"
+#include "transforms/speed/speed.h"
+#include "transforms/speed/views.h"
+#include "transforms/writes.h"
+
+namespace jitquant {
+namespace {
+
+// So few windows show calibration little, and cost little to round one by one.
+constexpr int64_t kMostRowWindows = 8;
+
+std::string formatOp() {
+  return c10::str("jitquant::needs_runtime_format_", runtime::kFormatVersion);
+}
+
+bool hasRowKernel(Node* conv) {
+  Value* flag = argument(conv, "transposed");
+  const bool transposed =
+      flag ? torch::jit::constant_as<bool>(flag) != false
+           : std::string_view(conv->kind().toQualString()).starts_with("aten::conv_transpose");
+  return !transposed && torch::jit::constant_as<int64_t>(argument(conv, "groups")) == 1;
+}
+
+}  // namespace
+
+NativeBackend::NativeBackend(int64_t linearBits) : linearBits_(linearBits) {
+  if (torch::jit::getAllOperatorsFor(Symbol::fromQualString(formatOp())).empty())
+    fail("the native backend needs its runtime library, in format ", runtime::kFormatVersion,
+         ", to be loaded");
+}
+
+Reason NativeBackend::lacksKernel(Node* layer, const Format& format) const {
+  const Op& op = *opOf(layer);
+  if (op.rule != Rule::Weighted) return "it has no weight, and no kernel around it takes it in as int8";
+  if (format.weights == WeightFormat::Float16) return "the native backend has no float16 kernels";
+  if (format.activations == ActivationMode::Static)
+    return op.isRecurrent() ? "a recurrent layer has only a dynamic kernel" : Reason();
+  if (op.family != Family::Conv || format.activations == ActivationMode::Float) return std::nullopt;
+  if (format.activations == ActivationMode::Dynamic)
+    return "it has only a static kernel, which needs calibration";
+  return hasRowKernel(layer) ? Reason()
+                             : "a grouped or transposed convolution cannot have a range for each row";
+}
+
+Reason NativeBackend::exceedsLimits(Node* op, const Format& format, StaticValues& statics) const {
+  if (format.activations == ActivationMode::Float) return std::nullopt;
+  if (const auto conv = convOf(op, statics))
+    return conv->paddingMode.empty() && geometryOf(*conv).isValid()
+               ? Reason()
+               : "its window, stride or padding is beyond what the kernel takes";
+  const auto isTooWide = [&](const Use& use) {
+    return statics.tensor(valueOf(use))->size(1) > runtime::kMostDepth;
+  };
+  return std::ranges::any_of(weightUses(op), isTooWide)
+             ? "it sums over so many inputs that 32 bits could overflow"
+             : Reason();
+}
+
+Choice NativeBackend::fastest(const Layer& layer, StaticValues&) const {
+  const Op& op = *opOf(layer.node);
+  if (op.isLookup()) return {Precision::Table8};
+  if (op.family != Family::Conv) return {Precision::PerRow};
+  const bool isShort =
+      layer.outputLength && *layer.outputLength <= kMostRowWindows && hasRowKernel(layer.node);
+  return {isShort ? Precision::PerRow : Precision::Static};
+}
+
+// Rough, and meant for ranking, on the scale of the torch backend's.
+double NativeBackend::cost(const Workload& work, const Format& format) const {
+  constexpr double kInt8Product = 0.3, kWeightByte = 2, kPass = 6;
+  if (format.activations == ActivationMode::Float)
+    return work.multiplyAdds + 4 * kWeightByte * work.weights + 2 * kPass * work.activations;
+  const double bytes = format.weights == WeightFormat::Int4 ? 0.625 : 1,
+               passes = format.activations == ActivationMode::Static ? 0.25 : 1;
+  return kInt8Product * work.multiplyAdds + bytes * kWeightByte * work.weights +
+         passes * kPass * work.activations;
+}
+
+void NativeBackend::lower(Program& program, const Placement& placement, Lowering lowering,
+                          StaticValues& statics) const {
+  std::list<NativeGraph> graphs;
+  for (Method& method : program.methods) {
+    Graph& graph = *method.graph;
+    const auto found = placement.find(&graph);
+    if (found == placement.end() ||
+        std::ranges::all_of(found->second, [](const PlacedOp& op) { return op.layer->followsKernels; }))
+      continue;
+    if (lowering == Lowering::Tuned) removeIdleOps(graph, statics);
+    privatizeWrites(graph);
+    NativeGraph& native = graphs.emplace_back(graph, found->second, statics);
+    if (lowering != Lowering::Tuned) continue;
+    simplifyViews(graph, native.shapes, native.aliasing, statics);
+    native.removeDeadCode();
+    callNorms(native);
+    callAttention(native);
+    callRotations(native);
+  }
+
+  std::vector<Head> heads;
+  for (NativeGraph& native : graphs) callLayers(native, heads);
+  callTables(graphs, heads, statics);
+  for (NativeGraph& native : graphs) {
+    native.removeDeadCode();
+    fillPrologues(native);
+    native.removeDeadCode();
+    fillEpilogues(native);
+    native.removeDeadCode();
+    handOverInt8(native);
+    native.protectViews();
+    native.removeDeadCode();
+  }
+}
+
+std::optional<Method> NativeBackend::requirement(const Module& root) const {
+  const auto graph = std::make_shared<Graph>();
+  graph->addInput("self")->setType(root.type());
+  graph->registerOutput(Builder::atEnd(graph->block()).call(formatOp(), {}, c10::IntType::get()));
+  return Method{"_jitquant_runtime_format", graph, schemaOf(*graph)};
+}
+
+bool isNativeCall(const Node* node) {
+  return std::string_view(node->kind().toQualString()).starts_with("jitquant::");
+}
+
+}  // namespace jitquant

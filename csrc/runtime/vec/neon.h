@@ -1,0 +1,58 @@
+// Arm NEON with dot products.
+#pragma once
+
+#include <arm_neon.h>
+
+#include <cstdint>
+
+namespace {
+
+constexpr int kLanes = 4, kRegisters = 32;
+constexpr int kTileRows = 4, kTileVectors = 4;
+constexpr int kLevelOffset = 128;  // sdot takes two signed operands
+
+using Floats = float32x4_t;
+using Ints = int32x4_t;
+
+inline Ints widen(const uint8_t* from) {
+  uint32_t word;
+  __builtin_memcpy(&word, from, sizeof(word));
+  return vreinterpretq_s32_u32(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(word)))));
+}
+
+inline void narrow(uint8_t* to, Ints levels) {
+  const int16x4_t halves = vmovn_s32(levels);
+  const uint32_t word = vget_lane_u32(vreinterpret_u32_s8(vmovn_s16(vcombine_s16(halves, halves))), 0);
+  __builtin_memcpy(to, &word, sizeof(word));
+}
+
+inline Floats max(Floats a, Floats b) {
+  return a > b ? a : b;
+}
+inline Floats min(Floats a, Floats b) {
+  return a < b ? a : b;
+}
+inline Ints nearest(Floats x) {
+  return vcvtnq_s32_f32(x);
+}
+inline Floats floor(Floats x) {
+  return vrndmq_f32(x);
+}
+inline Floats fma(Floats a, Floats b, Floats c) {
+  return vfmaq_f32(c, a, b);
+}
+inline Floats zipLow(Floats a, Floats b) {
+  return vzip1q_f32(a, b);
+}
+inline Floats zipHigh(Floats a, Floats b) {
+  return vzip2q_f32(a, b);
+}
+
+inline Ints dot(Ints sums, Ints levels0, Ints weights0, Ints levels1, Ints weights1) {
+  sums = vdotq_s32(sums, vreinterpretq_s8_s32(levels0), vreinterpretq_s8_s32(weights0));
+  return vdotq_s32(sums, vreinterpretq_s8_s32(levels1), vreinterpretq_s8_s32(weights1));
+}
+
+}  // namespace
+
+#include "runtime/vec/plain.h"

@@ -1,0 +1,29 @@
+// What AVX-512 has instructions for, spelled out for the other instruction sets.
+#pragma once
+
+namespace {
+
+inline Ints loadBytes(const void* from, int64_t count) {
+  Ints bytes{};
+  __builtin_memcpy(&bytes, from, count);
+  return bytes;
+}
+
+inline void storeBytes(void* to, Ints bytes, int64_t count) {
+  __builtin_memcpy(to, &bytes, count);
+}
+
+inline Floats roughQuotient(Floats a, Floats b) {
+  return a / b;
+}
+
+template <typename Curve>
+inline Floats powerOfTwo(Floats x, Curve ofFraction) {
+  using Words = uint32_t __attribute__((vector_size(sizeof(Floats))));
+  // At these ends the exponent field spells zero and infinity.
+  x = min(Floats{} + 128, max(Floats{} - 127, x));
+  const Floats whole = floor(x);
+  return ofFraction(x - whole) * Floats((Words(nearest(whole)) + 127) << 23);
+}
+
+}  // namespace

@@ -1,0 +1,42 @@
+"""Which kernels a result is made for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from jitquant._backend import native
+from jitquant._backend.torch import using_engine
+from jitquant._base.errors import QuantizationError
+from jitquant._base.extension import core
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str = "torch"
+    engine: str | None = None
+    weight_bits: int = 8
+
+    def __post_init__(self) -> None:
+        if self.name not in ("torch", "native"):
+            raise QuantizationError(f"backend must be 'torch' or 'native', not {self.name!r}")
+        if self.weight_bits not in (4, 8):
+            raise QuantizationError(f"weight_bits must be 8 or 4, not {self.weight_bits!r}")
+        if self.is_native and self.engine is not None:
+            raise QuantizationError("an engine picks among torch's kernels, and the native backend uses none of them")
+        if not self.is_native and self.weight_bits == 4:
+            raise QuantizationError(
+                "4-bit weights need backend='native' (--backend native): torch has no such kernel for float32 that is fast and saves"
+            )
+
+    @property
+    def is_native(self) -> bool:
+        return self.name == "native"
+
+    @contextmanager
+    def in_use(self) -> Iterator[core.Backend]:
+        if self.is_native:
+            native.isa()  # which loads the runtime, and checks JITQUANT_ISA
+        with using_engine(self.engine):
+            yield core.NativeBackend(int(self.weight_bits)) if self.is_native else core.TorchBackend()
