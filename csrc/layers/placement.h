@@ -2,6 +2,7 @@
 // decisions back from the nodes.
 #pragma once
 
+#include "ir/builder.h"
 #include "layers/layer.h"
 #include "ops/activation.h"
 
@@ -47,7 +48,7 @@ struct PlacedOp {
 
   // For a backend that rounds for itself. It gets no int8 tensors, and rounded weights only for
   // `weight_only`.
-  ChannelQParams inputQParams = {};
+  std::function<ChannelQParams(Builder&)> insertInputQParams = {};  // if it is static
   at::Tensor outputRange = {};  // [2, channels]: the ends of each, if they are known
 };
 

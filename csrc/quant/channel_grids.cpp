@@ -34,12 +34,62 @@ Ranges withHeadroom(const ChannelStats& stats, const Grid& whole) {
   return {(low - margins).clamp_min(lowest * kBeyond), (high + margins).clamp_max(highest * kBeyond)};
 }
 
+// Predicts the noise that rounding a layer's input and weights adds to its result, as if all were
+// independent.
+class RoundingNoise {
+ public:
+  RoundingNoise(Node* layer, const at::Tensor& shares, StaticValues& statics) : shares_(shares) {
+    const auto conv = convOf(layer, statics);
+    const at::Tensor weight = statics.tensor(layer->input(1))->detach();
+    const int64_t groups = conv ? conv->groups : 1;
+    // [group][output][input][tap]
+    at::Tensor grouped = weight.reshape({groups, weight.size(0) / groups, weight.size(1), -1});
+    if (conv && conv->transposed) grouped = grouped.transpose(1, 2);
+    sizes_ = grouped.abs().amax(3);
+    energies_ = grouped.square().sum({1, 3}).flatten().to(at::kDouble);
+    taps_ = static_cast<double>(grouped.size(3));
+  }
+
+  double with(const at::Tensor& factors) const {
+    constexpr double kWeightLevels = 80, kDeviationsInSpan = 12;
+    const int64_t groups = sizes_.size(0);
+    const at::Tensor steps =
+        (sizes_ * factors.to(at::kFloat).view({groups, 1, -1})).amax(2).to(at::kDouble) / kWeightLevels;
+    const at::Tensor variances = (shares_ / factors / kDeviationsInSpan).square().view({groups, -1}).sum(1);
+    return ((energies_ * (factors / Grid::kLevels).square()).sum() +
+            taps_ * (steps.square().sum(1) * variances).sum())
+        .item<double>();
+  }
+
+ private:
+  at::Tensor shares_, sizes_, energies_;
+  double taps_;
+};
+
+// A finer grid is likelier to cut off values that calibration did not see, so each channel gets the coarsest
+// that is not much noisier than the best.
+at::Tensor chooseFactors(const at::Tensor& shares, const RoundingNoise& noise) {
+  const double kTolerance = knob("TOL", 1.5);
+  std::vector<std::pair<at::Tensor, double>> candidates;
+  for (const double power : {0.25, 0.5, 0.75, 1.0}) {
+    for (double least = 1; least > 1e-4; least /= 2) {
+      const at::Tensor factors = shares.pow(power).clamp_min(least);
+      candidates.emplace_back(factors, noise.with(factors));
+      if (factors.min().item<double>() > least) break;
+    }
+  }
+  const double best = std::ranges::min(std::views::values(candidates));
+  std::erase_if(candidates, [&](const auto& candidate) { return candidate.second > kTolerance * best; });
+  if (candidates.empty()) return at::ones_like(shares);
+  return std::ranges::max(std::views::keys(candidates), {},
+                          [](const at::Tensor& factors) { return factors.log().sum().item<double>(); });
+}
+
 void chooseForGroup(const std::vector<const Layer*>& group, Calibration& calibration, StaticValues& statics,
                     ChannelGrids& grids) {
   const auto [channels, dims] = inputLayoutOf(group[0]->node, statics);
   std::map<int64_t, Ranges> ranges;
   at::Tensor shares = at::zeros({channels}, at::kDouble);
-  bool mixesChannels = false;
   for (const Layer* layer : group) {
     const int64_t probe = layer->probes[0];
     const auto seen = layer->hasLearnedGrids ? std::nullopt : calibration.channels(probe, dims);
@@ -47,21 +97,21 @@ void chooseForGroup(const std::vector<const Layer*>& group, Calibration& calibra
     const at::Tensor spans = (ranges[probe] = withHeadroom(seen->stats, calibration.grid(probe))).spans();
     if (spans.max().item<double>() <= 0) return;
     shares = at::maximum(shares, spans / spans.max());
-    const auto conv = convOf(layer->node, statics);
-    mixesChannels |= !conv || !conv->isDepthwise();
   }
-  // A layer that sums over channels rounds their weights on one grid, so it takes only some of the imbalance.
-  constexpr double kLeastFactor = 1e-6;
-  const at::Tensor factors =
-                       (mixesChannels ? shares.pow(knob("POWER", 0.5)) : shares).clamp_min(kLeastFactor),
+  const at::Tensor factors = chooseFactors(shares, RoundingNoise(group[0]->node, shares, statics)),
                    narrowFactors = factors.to(at::kFloat);
 
   std::map<int64_t, ChannelGrid> byProbe;
   for (const auto& [probe, range] : ranges) {
     const double scale = Grid::spanning(0, (range.spans() / factors).max().item<double>()).scale;
-    const at::Tensor zeroPoints = (-range.low / range.spans() * Grid::kLevels).nan_to_num().round();
+    // Spare levels go to both sides alike, unless no channel has values there.
+    const at::Tensor spare = (scale * Grid::kLevels * factors - range.spans()).clamp_min(0);
+    const at::Tensor low = at::maximum(range.low - spare / 2, range.low.min()),
+                     high = at::minimum(low + spare + range.spans(), range.high.max());
+    const at::Tensor lowest = at::minimum(low, at::maximum(high - spare - range.spans(), range.low.min()));
+    const at::Tensor zeroPoints = (-lowest / (scale * factors)).round().clamp(0, Grid::kLevels);
     byProbe[probe] = {scale, zeroPoints.to(at::kFloat), narrowFactors,
-                      calibration.channels(probe, dims)->stats.mean().to(at::kFloat)};
+                      calibration.channels(probe, dims)->stats.mean().to(at::kFloat) * knob("MEAN", 1)};
   }
   for (const Layer* layer : group) grids[layer] = byProbe.at(layer->probes[0]);
 }

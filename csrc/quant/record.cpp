@@ -5,9 +5,9 @@
 namespace jitquant {
 namespace {
 
-ChannelQParams inputQParamsOf(const Layer& layer, QParamSource& source, StaticValues& statics) {
-  Builder builder = Builder::before(layer.node);
-  if (const auto grid = source.channelGrid(layer))
+ChannelQParams insertQParams(Builder& builder, const Layer& layer, const std::optional<ChannelGrid>& grid,
+                             QParamSource& source, StaticValues& statics) {
+  if (grid)
     return {builder.constant(grid->scale), builder.constant(grid->zeroPoints),
             builder.constant(grid->factors), builder.constant(grid->means)};
   const QParamValues whole = source.activation(builder, layer.probes[0]);
@@ -28,7 +28,9 @@ Placement recordLayers(Layers& layers, const Settings& settings, QParamSource& s
     if (layer.has(Precision::WeightOnly))
       placed.weights = roundWeights(layer, settings.schemes[layer.scheme], {}, source, statics);
     if (layer.has(Precision::Static)) {
-      placed.inputQParams = inputQParamsOf(layer, source, statics);
+      placed.insertInputQParams = [&, grid = source.channelGrid(layer)](Builder& builder) {
+        return insertQParams(builder, layer, grid, source, statics);
+      };
       placed.outputRange = source.outputRange(layer);
     }
     placement[layer.node->owningGraph()].push_back(std::move(placed));

@@ -28,6 +28,9 @@ enum ChannelRow : int64_t {
 // A table's row ends in its scale and its offset, as two floats.
 constexpr int64_t kRowTrailerBytes = 8;
 
+// The tensors that one call of `cat` can join.
+constexpr int64_t kMostParts = 8;
+
 enum class Activation : int64_t {
   None,
   Clamp,

@@ -15,11 +15,16 @@ struct Reader {
 };
 
 std::optional<Reader> readerAt(const Use& use) {
-  if (Node* cat = use.user->kind() == prim::ListConstruct ? soleUser(use.user->output()) : nullptr;
-      cat && is(cat, "jitquant::cat"))
-    return Reader{cat, Reader::Role::Part, use.offset};
+  if (is(use.user, "jitquant::cat") && use.offset < runtime::kMostParts)
+    return Reader{use.user, Reader::Role::Part, use.offset};
   if (!hasEpilogue(use.user)) return std::nullopt;
   return Reader{use.user, use.offset == 0 ? Reader::Role::Input : Reader::Role::Other};
+}
+
+std::vector<Value*> partsOfCat(Node* cat) {
+  std::vector<Value*> parts;
+  std::ranges::copy_if(cat->inputs().slice(0, runtime::kMostParts), std::back_inserter(parts), isTensor);
+  return parts;
 }
 
 bool movesChannelsLast(Node* node, int64_t dims, StaticValues& statics) {
@@ -130,7 +135,7 @@ class HandOver {
     Value* grid = hasPlainEnding(call) ? outputGridOf(call) : nullptr;
     if (!grid) return nullptr;
     if (reader.role == Reader::Role::Part) {
-      const auto parts = call->input(0)->node()->inputs();
+      const auto parts = partsOfCat(call);
       std::vector<int64_t> starts{0};
       for (Value* part : parts) starts.push_back(starts.back() + channelsOf(part));
       if (std::ranges::any_of(parts, [&](Value* part) { return channelsOf(part) == 0; }) ||
@@ -166,7 +171,7 @@ class HandOver {
     if (!imageDimsOf(value)) return 0;
     int64_t channels = 0;
     if (is(call, "jitquant::cat")) {
-      for (Value* part : call->input(0)->node()->inputs()) {
+      for (Value* part : partsOfCat(call)) {
         if (channelsOf(part) == 0) return 0;
         channels += channelsOf(part);
       }
@@ -178,16 +183,23 @@ class HandOver {
     return mayWiden ? 0 : channels;
   }
 
-  static void giveGrid(const Reader& reader, Value* grid) {
+  void giveGrid(const Reader& reader, Value* grid) {
     Node* call = reader.call;
     if (reader.role == Reader::Role::Other) return setArgument(call, "other_grid", grid);
     if (reader.role == Reader::Role::Input)
       return setArgument(call, isLayerCall(call) ? "is_rounded" : "grid",
                          isLayerCall(call) ? Operand(true) : grid);
-    call->input(1)->node()->replaceInput(reader.part, grid);
+    std::map<size_t, Value*>& parts = partGrids_[call];
+    parts[reader.part] = grid;
+    const auto grids = std::views::values(parts);
+    Builder builder = Builder::before(call);
+    setArgument(call, "grid",
+                markPacking(builder.call(
+                    "aten::cat", {builder.list(c10::TensorType::get(), {grids.begin(), grids.end()}), 1})));
   }
 
   NativeGraph& native_;
+  std::unordered_map<Node*, std::map<size_t, Value*>> partGrids_;
   std::unordered_map<Node*, int64_t> gridChannels_;  // by the call that has the grid for its result
 };
 

@@ -112,13 +112,15 @@ class ImageCaller {
 Value* callConcatenation(Node* node, NativeGraph& native) {
   Node* list = node->input(0)->node();
   const auto dim = native.number(node->input(1));
-  if (!dim || list->kind() != prim::ListConstruct || list->inputs().empty() || !soleUser(list->output()))
+  if (!dim || list->kind() != prim::ListConstruct || std::ssize(list->inputs()) > runtime::kMostParts ||
+      !soleUser(list->output()))
     return nullptr;
   const auto parts = list->inputs();
   const auto image = std::ranges::find_if(parts, [](Value* part) { return imageDimsOf(part).has_value(); });
   if (image == parts.end()) return nullptr;
   const int64_t dims = *imageDimsOf(*image);
   const auto fits = [&](Value* part) {
+    if (!native.staysUntil(part, list, node)) return false;
     // The kernel does not pass over an empty vector.
     const auto extents = native.shapes.extentsOf(part);
     return imageDimsOf(part) ? imageDimsOf(part) == dims
@@ -126,10 +128,10 @@ Value* callConcatenation(Node* node, NativeGraph& native) {
   };
   if ((dim != 1 && dim != -dims - 1) || !std::ranges::all_of(list->inputs(), fits)) return nullptr;
   Builder builder = Builder::before(node);
-  const std::vector<Value*> grids(list->inputs().size(), builder.constant(at::empty({0})));
-  return insertWithEpilogue(builder, "jitquant::cat",
-                            {builder.list(c10::TensorType::get(), list->inputs().vec()),
-                             builder.list(c10::TensorType::get(), grids), dims, node->input(1)});
+  std::vector<Operand> arguments(parts.begin(), parts.end());
+  arguments.resize(runtime::kMostParts, IValue());
+  arguments.insert(arguments.end(), {IValue(), dims, node->input(1)});
+  return insertWithEpilogue(builder, "jitquant::cat", arguments);
 }
 
 }  // namespace

@@ -109,9 +109,10 @@ Node* callProduct(const PlacedOp& op, NativeGraph& native, std::vector<Head>& he
   const runtime::Geometry geometry =
       conv ? geometryOf(*conv) : geometryOfMatrix(node->input(1), native.statics);
   const int64_t bits = op.format.weights == WeightFormat::Int4 ? 4 : 8;
+  const ChannelQParams qparams = op.insertInputQParams ? op.insertInputQParams(builder) : ChannelQParams();
   const PackedLayer layer =
-      Packer(builder, geometry, native.statics).pack(node->input(1), node->input(2), bits, op.inputQParams);
-  std::vector<Operand> arguments{node->input(0), insertGrid(builder, op.inputQParams), false, layer.packed,
+      Packer(builder, geometry, native.statics).pack(node->input(1), node->input(2), bits, qparams);
+  std::vector<Operand> arguments{node->input(0), insertGrid(builder, qparams), false, layer.packed,
                                  layer.channels};
   if (conv) {
     arguments.emplace_back(geometry.fields());
@@ -139,13 +140,17 @@ Node* callRecurrent(Node* node, StaticValues& statics) {
   const bool isCell = hasFamily(node, Family::Cell),
              hasBiases = isCell || torch::jit::constant_as<bool>(argument(node, "has_biases")) == true;
   const std::vector<Use> uses = weightUses(node);
-  std::vector<Value*> tensors;
+  std::vector<Value*> weights, tables;
   for (const Use& use : uses) {
     Value* bias = hasBiases ? use.user->input(use.offset + 2) : nullptr;
     const PackedLayer layer =
         Packer(builder, geometryOfMatrix(valueOf(use), statics), statics).pack(valueOf(use), bias, 8, {});
-    tensors.insert(tensors.end(), {layer.packed, layer.channels});
+    weights.push_back(builder.call("aten::flatten", {layer.packed, 0, -1}));
+    tables.push_back(layer.channels);
   }
+  const auto joined = [&](const char* how, const std::vector<Value*>& parts) {
+    return markPacking(builder.call(how, {builder.list(c10::TensorType::get(), parts), 0}));
+  };
   const runtime::Cell cell = cellOf(node);
   Value* state = argument(node, "hx");
   const auto part = [&](int64_t index) {
@@ -157,7 +162,8 @@ Node* callRecurrent(Node* node, StaticValues& statics) {
   std::vector<Operand> arguments{node->input(0),
                                  isLstm ? part(0) : state,
                                  isLstm ? Operand(part(1)) : IValue(),
-                                 builder.list(c10::TensorType::get(), tensors),
+                                 joined("aten::cat", weights),
+                                 joined("aten::stack", tables),
                                  statics.tensor(valueOf(uses[0]))->size(1),
                                  codeOf(cell)};
   if (isCell)

@@ -108,11 +108,20 @@ Tensor resize(Tensor input, OptionalTensor grid, int64_t dims, int64_t kind, Siz
   });
 }
 
-Tensor cat(Tensors parts, Tensors grids, int64_t dims, int64_t dim, JITQUANT_EPILOGUE_PARAMETERS) {
-  check(!parts.empty() && grids.size() == parts.size(),
-        "cat needs some tensors, and a grid or an empty tensor for each");
-  const auto gridAt = [&](size_t i) {
-    return grids[i].numel() > 0 ? OptionalTensor(grids[i]) : std::nullopt;
+Tensor cat(Tensor part0, OptionalTensor part1, OptionalTensor part2, OptionalTensor part3,
+           OptionalTensor part4, OptionalTensor part5, OptionalTensor part6, OptionalTensor part7,
+           OptionalTensor grid, int64_t dims, int64_t dim, JITQUANT_EPILOGUE_PARAMETERS) {
+  std::vector parts{part0};
+  for (const OptionalTensor& part : {part1, part2, part3, part4, part5, part6, part7}) {
+    if (part) parts.push_back(*part);
+  }
+  // The grid holds those of the uint8 parts, side by side.
+  int64_t taken = 0;
+  const auto gridAt = [&](size_t i) -> OptionalTensor {
+    if (parts[i].scalar_type() != ScalarType::Byte || !grid) return std::nullopt;
+    const int64_t first = std::exchange(taken, taken + ImageShape(sizesOf(parts[i]), dims).channels);
+    check(grid->dim() == 2 && taken <= grid->size(1), "the grid has too few channels for the parts");
+    return dense(torch::stable::narrow(*grid, 1, first, taken - first), ScalarType::Float, "a grid");
   };
   if (dim != -dims - 1 &&
       dim != parts[0].dim() - dims - 1) {  // as without a batch, where 1 is not the channels

@@ -23,7 +23,11 @@ std::vector<Registration> tensorOps() {
       {"elementwise", input + "int dims" + epilogue, TORCH_BOX(&elementwise)},
       {"pool", input + "int kind, int[] windows, bool ceil_mode" + epilogue, TORCH_BOX(&pool)},
       {"resize", input + "int dims, int kind, int[] sizes, bool are_factors" + epilogue, TORCH_BOX(&resize)},
-      {"cat", "(Tensor[] parts, Tensor[] grids, int dims, int dim" + epilogue, TORCH_BOX(&cat)},
+      {"cat",
+       "(Tensor part0, Tensor? part1, Tensor? part2, Tensor? part3, Tensor? part4, Tensor? part5, Tensor? "
+       "part6, Tensor? part7, Tensor? grid, int dims, int dim" +
+           epilogue,
+       TORCH_BOX(&cat)},
       {"norm", "(Tensor input, int norm, Tensor? affine, float eps) -> Tensor", TORCH_BOX(&norm)},
       {"attention",
        "(Tensor query, Tensor key, Tensor value, Tensor? mask, int masking, float fill, float? scale, bool "
@@ -31,11 +35,13 @@ std::vector<Registration> tensorOps() {
        TORCH_BOX(&attention)},
       {"rotate", "(Tensor input, Tensor cos, Tensor sin) -> Tensor", TORCH_BOX(&rotate)},
       {"recurrent",
-       "(Tensor input, Tensor? batch_sizes, Tensor hidden, Tensor? memory, Tensor[] weights, int width, int "
+       "(Tensor input, Tensor? batch_sizes, Tensor hidden, Tensor? memory, Tensor weights, Tensor channels, "
+       "int width, int "
        "cell, bool bidirectional, bool batch_first) -> (Tensor, Tensor, Tensor)",
        TORCH_BOX(&recurrent)},
       {"cell",
-       "(Tensor input, Tensor hidden, Tensor? memory, Tensor[] weights, int width, int cell) -> (Tensor, "
+       "(Tensor input, Tensor hidden, Tensor? memory, Tensor weights, Tensor channels, int width, int cell) "
+       "-> (Tensor, "
        "Tensor)",
        TORCH_BOX(&cell)},
       {"embedding", "(Tensor indices, Tensor table, int width, int bits) -> Tensor", TORCH_BOX(&embedding)},

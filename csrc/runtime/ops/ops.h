@@ -7,7 +7,6 @@ namespace jitquant::runtime::ops {
 
 using TwoTensors = std::tuple<Tensor, Tensor>;
 using ThreeTensors = std::tuple<Tensor, Tensor, Tensor>;
-using Tensors = std::vector<Tensor>;
 
 TwoTensors packWeight(Tensor matrices, int64_t bits);
 TwoTensors packDepthwise(Tensor weight);
@@ -29,16 +28,20 @@ Tensor pool(Tensor input, OptionalTensor grid, int64_t kind, Sizes windows, bool
             JITQUANT_EPILOGUE_PARAMETERS);
 Tensor resize(Tensor input, OptionalTensor grid, int64_t dims, int64_t kind, Sizes sizes, bool areFactors,
               JITQUANT_EPILOGUE_PARAMETERS);
-Tensor cat(Tensors parts, Tensors grids, int64_t dims, int64_t dim, JITQUANT_EPILOGUE_PARAMETERS);
+// The stable ABI moves the tensors out of a list that it passes, which the graph may still need.
+Tensor cat(Tensor part0, OptionalTensor part1, OptionalTensor part2, OptionalTensor part3,
+           OptionalTensor part4, OptionalTensor part5, OptionalTensor part6, OptionalTensor part7,
+           OptionalTensor grid, int64_t dims, int64_t dim, JITQUANT_EPILOGUE_PARAMETERS);
 
 Tensor attention(Tensor query, Tensor key, Tensor value, OptionalTensor mask, int64_t masking, double fill,
                  std::optional<double> scale, bool isCausal, int64_t repeats, bool mayRound);
 Tensor rotate(Tensor input, Tensor cosines, Tensor sines);
 
 ThreeTensors recurrent(Tensor input, OptionalTensor batchSizes, Tensor hidden, OptionalTensor memory,
-                       Tensors weights, int64_t width, int64_t cell, bool bidirectional, bool batchFirst);
-TwoTensors cell(Tensor input, Tensor hidden, OptionalTensor memory, Tensors weights, int64_t width,
-                int64_t cell);
+                       Tensor weights, Tensor channels, int64_t width, int64_t cell, bool bidirectional,
+                       bool batchFirst);
+TwoTensors cell(Tensor input, Tensor hidden, OptionalTensor memory, Tensor weights, Tensor channels,
+                int64_t width, int64_t cell);
 
 Tensor embedding(Tensor indices, Tensor table, int64_t width, int64_t bits);
 Tensor tiedEmbedding(Tensor indices, Tensor weight, Tensor channels, Tensor factors);

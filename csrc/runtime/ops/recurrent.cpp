@@ -1,24 +1,52 @@
 #include "runtime/ops/ops.h"
+#include "runtime/packing.h"
 #include "runtime/recurrence.h"
 
 namespace jitquant::runtime::ops {
 namespace {
 
-constexpr size_t kTensorsOfCell =
-    4;  // the weight and the channel table for the input, then for the hidden state
+// The cells of a layer, one after another. Each has a matrix for the input, then one for the hidden state.
+class PackedCells {
+ public:
+  PackedCells(const Tensor& weights, const Tensor& channels, Cell cell, int64_t inputs, int64_t directions)
+      : directions_(directions), inputs_(inputs) {
+    check(channels.dim() == 3 && channels.numel() > 0 && channels.size(0) % (2 * directions) == 0 &&
+              channels.size(2) % gatesOf(cell) == 0,
+          "the channel tables do not fit the recurrent layer: their sizes are ", Shown{sizesOf(channels)});
+    count = channels.size(0) / 2, gates_ = channels.size(2), width = gates_ / gatesOf(cell);
+    check(inputs > 0 && std::max(inputs, directions * width) <= kMostDepth, "a recurrent layer cannot have ",
+          inputs, " inputs and a width of ", width);
+    channels_ = packedFloats(channels, 2 * count * kChannelRows * gates_, "the channel tables");
+    packed_ = static_cast<const uint8_t*>(
+        packedData(weights, ScalarType::Char, offsetOf(2 * count), "the packed weights"));
+  }
 
-int64_t hiddenWidthOf(const Tensors& weights, Cell cell, size_t directions) {
-  check(!weights.empty() && weights.size() % (kTensorsOfCell * directions) == 0,
-        "a recurrent layer cannot have ", weights.size(), " packed tensors");
-  return weights[1].numel() / kChannelRows / gatesOf(cell);
-}
+  Weights matrix(int64_t index) const {
+    return {packed_ + offsetOf(index),
+            8,
+            gates_,
+            depthOf(index),
+            channels_ + index * kChannelRows * gates_,
+            gates_};
+  }
 
-std::pair<Weights, Weights> cellWeights(const Tensor* tensors, Cell cell, int64_t inputs, int64_t width) {
-  const std::pair both{weightsOf(tensors[0], tensors[1], inputs), weightsOf(tensors[2], tensors[3], width)};
-  check(both.first.outputs == gatesOf(cell) * width && both.second.outputs == both.first.outputs,
-        "the recurrent weights differ in size");
-  return both;
-}
+  int64_t count, width;
+
+ private:
+  int64_t depthOf(int64_t index) const {
+    return index % 2 ? width : index < 2 * directions_ ? inputs_ : directions_ * width;
+  }
+
+  int64_t offsetOf(int64_t index) const {
+    int64_t offset = 0;
+    for (int64_t i = 0; i < index; ++i) offset += packedBytes(gates_, depthOf(i), 8);
+    return offset;
+  }
+
+  int64_t directions_, inputs_, gates_;
+  const uint8_t* packed_;
+  const float* channels_;
+};
 
 Tensor copyOfState(const Tensor& state, const Sizes& sizes) {
   check(std::ranges::equal(sizesOf(state), sizes), "expected a hidden state with sizes ", Shown{sizes},
@@ -53,10 +81,12 @@ Sizes readBatchSizes(const Tensor& given, int64_t rows) {
 }  // namespace
 
 ThreeTensors recurrent(Tensor input, OptionalTensor batchSizes, Tensor hidden, OptionalTensor memory,
-                       Tensors weights, int64_t inputs, int64_t kind, bool bidirectional, bool batchFirst) {
+                       Tensor weights, Tensor channels, int64_t inputs, int64_t kind, bool bidirectional,
+                       bool batchFirst) {
   const auto cell = enumOf<Cell>(kind, "cell");
-  const int64_t directions = bidirectional ? 2 : 1, width = hiddenWidthOf(weights, cell, directions);
-  const int64_t cells = std::ssize(weights) / kTensorsOfCell;
+  const int64_t directions = bidirectional ? 2 : 1;
+  const PackedCells packed(weights, channels, cell, inputs, directions);
+  const int64_t cells = packed.count, width = packed.width;
   checkInput(input, batchSizes ? 2 : 3, inputs);
   input = dense(batchFirst ? torch::stable::transpose(input, 0, 1) : input, ScalarType::Float, "the input");
   const Sizes steps =
@@ -68,13 +98,12 @@ ThreeTensors recurrent(Tensor input, OptionalTensor batchSizes, Tensor hidden, O
 
   Sizes sizes(sizesOf(input).begin(), sizesOf(input).end());
   sizes.back() = directions * width;
-  for (int64_t first = 0; first < cells; first += directions, inputs = sizes.back()) {
+  for (int64_t first = 0; first < cells; first += directions) {
     const Tensor output = allocate(sizes);
     for (int64_t i = first; i < first + directions; ++i) {
-      const auto [fromInput, fromHidden] = cellWeights(&weights[i * kTensorsOfCell], cell, inputs, width);
       const int64_t state = i * steps[0] * width;
       if (steps[0] == 0) continue;
-      recur({cell, fromInput, fromHidden, dataOf<float>(input), steps, i > first,
+      recur({cell, packed.matrix(2 * i), packed.matrix(2 * i + 1), dataOf<float>(input), steps, i > first,
              mutableDataOf<float>(lastHidden) + state,
              memory ? mutableDataOf<float>(lastMemory) + state : nullptr,
              mutableDataOf<float>(output) + (i - first) * width, sizes.back()},
@@ -85,16 +114,15 @@ ThreeTensors recurrent(Tensor input, OptionalTensor batchSizes, Tensor hidden, O
   return {batchFirst ? torch::stable::transpose(input, 0, 1) : input, lastHidden, lastMemory};
 }
 
-TwoTensors cell(Tensor input, Tensor hidden, OptionalTensor memory, Tensors weights, int64_t inputs,
-                int64_t kind) {
+TwoTensors cell(Tensor input, Tensor hidden, OptionalTensor memory, Tensor weights, Tensor channels,
+                int64_t inputs, int64_t kind) {
   const auto cell = enumOf<Cell>(kind, "cell");
-  const int64_t width = hiddenWidthOf(weights, cell, 1);
-  const auto [fromInput, fromHidden] = cellWeights(weights.data(), cell, inputs, width);
+  const PackedCells packed(weights, channels, cell, inputs, 1);
   checkInput(input, 2, inputs);
   input = dense(input, ScalarType::Float, "the input");
-  const Sizes sizes{input.size(0), width};
+  const Sizes sizes{input.size(0), packed.width};
   const Tensor nextHidden = copyOfState(hidden, sizes), nextMemory = copyOfMemory(memory, cell, sizes);
-  recur({cell, fromInput, fromHidden, dataOf<float>(input), SizesView(sizes).first(1), false,
+  recur({cell, packed.matrix(0), packed.matrix(1), dataOf<float>(input), SizesView(sizes).first(1), false,
          mutableDataOf<float>(nextHidden), mutableDataOf<float>(nextMemory), nullptr, 0},
         kernels(), torchThreads());
   return {nextHidden, nextMemory};

@@ -78,7 +78,7 @@ Sizes ImageShape::channelsLastStrides() const {
 }
 
 Image::Image(const Tensor& given, const OptionalTensor& grid, int64_t dims)
-    : shape(sizesOf(given), dims), tensor(given) {
+    : shape(sizesOf(given), dims), tensor(given), grid(grid) {
   const ScalarType dtype = grid ? ScalarType::Byte : ScalarType::Float;
   checkDtype(given, dtype, "the input");
   if (!liesChannelsLast(given, shape)) {

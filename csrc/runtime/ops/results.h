@@ -42,6 +42,7 @@ struct Image {
 
   ImageShape shape;
   Tensor tensor;
+  OptionalTensor grid;
   Source source;
 };
 
