@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import torch
-from torch.jit import ScriptModule
+from torch import nn
 
 from jitquant._base.errors import QuantizationError
 from jitquant._base.trees import copied_with_flags
@@ -86,7 +86,7 @@ def find_method(module: Any, name: str) -> tuple[str, Any]:
     raise QuantizationError(f"the model has no method {full!r} ({hint})")
 
 
-def bound_method(module: ScriptModule, method: str) -> Callable[..., Any]:
+def bound_method(module: nn.Module, method: str) -> Callable[..., Any]:
     *path, name = method.split(".")
     owner: Any = module
     for step in path:

@@ -1,4 +1,10 @@
-"""The one exception that bad input raises."""
+"""The one exception that bad input raises, and what other errors mean."""
+
+import re
+
+_NO_MEMORY = re.compile(
+    r"(can't|cannot|could not|failed to) allocate|bad_alloc|failed to map segment", re.IGNORECASE
+)
 
 
 class QuantizationError(RuntimeError, ValueError):
@@ -8,6 +14,14 @@ class QuantizationError(RuntimeError, ValueError):
     """
 
     __module__ = "jitquant"
+
+
+def lack_of_memory(error: BaseException | None) -> bool:
+    """Whether `error` is a failed allocation, or came from one. Torch has no type for those on the CPU."""
+    if error is None:
+        return False
+    is_own = isinstance(error, MemoryError) or bool(_NO_MEMORY.search(str(error)))
+    return is_own or lack_of_memory(error.__cause__ or error.__context__)
 
 
 def gist(error: BaseException) -> str:

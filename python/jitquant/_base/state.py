@@ -6,15 +6,16 @@ import copy
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.jit import ScriptModule
 from torch.utils._pytree import tree_leaves_with_path
 
 _OPAQUE_CALLS = ("prim::CallMethod", "prim::CallFunction", "prim::PythonOp", "prim::fork", "prim::awaitable")
 _schema = functools.cache(torch._C.parse_schema)
+_Module = TypeVar("_Module", bound=nn.Module)
 
 
 class Attribute(NamedTuple):
@@ -34,15 +35,11 @@ def attributes(module: Any, path: str = "") -> Iterator[Attribute]:
 
 
 @contextmanager
-def preserved(module: ScriptModule) -> Iterator[ScriptModule]:
+def preserved(module: _Module) -> Iterator[_Module]:
     """Yields the module to run. Afterwards `module`, and torch's random state, are as they were."""
     with torch.random.fork_rng(devices=[]):
-        try:
-            slots = [(slot, slot.owner.getattr(slot.name)) for slot in attributes(module._c)]
-        except RuntimeError:
-            slots = None
-        if slots is None:
-            # Python cannot read an object of a loaded script class. A copy is slower, but needs no undoing.
+        slots = _slots(module)
+        if slots is None:  # a copy is slower, but needs no undoing
             yield copy.deepcopy(module)
             return
 
@@ -63,6 +60,16 @@ def preserved(module: ScriptModule) -> Iterator[ScriptModule]:
                 # Setting an unchanged list would part it from the other attributes that share it.
                 if not _same(slot.owner.getattr(slot.name), value):
                     slot.owner.setattr(slot.name, value)
+
+
+def _slots(module: nn.Module) -> list[tuple[Attribute, Any]] | None:
+    """Each attribute with its value, if Python can read them all."""
+    if not isinstance(module, ScriptModule):
+        return None
+    try:
+        return [(slot, slot.owner.getattr(slot.name)) for slot in attributes(module._c)]
+    except RuntimeError:  # an object of a loaded script class
+        return None
 
 
 def _may_write_attributes(module: Any) -> bool:

@@ -21,7 +21,8 @@ def export_onnx(
 ) -> None:
     """Writes a Q/DQ or float module as one ONNX file, whose Q/DQ nodes ONNX Runtime fuses into int8 kernels.
 
-    Each dimension that the code leaves free is dynamic. Only a whole file replaces one at `path`.
+    Inputs are named after the arguments, and outputs after the result's keys or fields. Each dimension that
+    the code leaves free is dynamic. Only a whole file replaces one at `path`.
 
     Args:
         script_module: A module from `qdq_module()` or from `debug=True`, or a float one. It is not changed.
@@ -35,9 +36,11 @@ def export_onnx(
     if missing := [name for name in _NEEDED if importlib.util.find_spec(name) is None]:
         raise ImportError(f"export_onnx needs {', '.join(missing)}: install jitquant[onnx]")
     from jitquant.fx import to_exported_program
+    from jitquant.fx._aten.export import as_arguments
     from jitquant.fx._onnx.convert import to_onnx
 
     check_destination(Path(path), force=True)
-    contents = to_onnx(to_exported_program(script_module, example_inputs))
+    program = to_exported_program(script_module, example_inputs)
+    contents = to_onnx(program, script_module, as_arguments(example_inputs), {})
     with staged(Path(path), force=True) as temporary:
         temporary.write_bytes(contents)

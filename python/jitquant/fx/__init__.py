@@ -1,7 +1,11 @@
 """Safe int8 quantization of torch.export graphs, on torchao's PT2E, and a way there from TorchScript."""
 
+from jitquant._base.notes import only_errors_from
+
 try:
-    import torchao.quantization.pt2e  # noqa: F401
+    # It reports each of its GPU libraries that does not load, and torch what it registers in an old way.
+    with only_errors_from("torchao", "torch.utils._pytree"):
+        import torchao.quantization.pt2e  # noqa: F401
 except ModuleNotFoundError as error:
     if not (error.name or "").startswith("torchao"):
         raise

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from collections import Counter
+from typing import NamedTuple
 
 import onnx
 import onnxruntime
@@ -10,6 +11,7 @@ import pytest
 import torch
 from fx_scripts import QDQ, Base, Mlp, X, as_tuple, qdq_case, scripted
 from fx_support import sqnr
+from torch import Tensor
 from torch.ao import quantization as ao
 
 from jitquant import export_onnx
@@ -93,6 +95,69 @@ def test_the_runtime_checks_a_size_that_had_to_be_fixed(tmp_path):
     assert torch.equal(run(X)[0], X * 2)
     with pytest.raises(Exception, match="invalid dimensions"):
         run(X[:1])
+
+
+class Found(NamedTuple):
+    linear: Tensor  # also the name of an inner value
+    rest: list[Tensor]
+    absent: Tensor | None
+
+
+class Tagger(Base):
+    def forward(self, Rows, extras: dict[str, Tensor]):
+        h = self.a(Rows) * extras["mask"][:, :, None]
+        return Found(h.relu(), [h.flatten(0, 1), extras["other"]], None)
+
+
+class Echo(Base):
+    def forward(self, x):
+        h = self.a(x)
+        return {"x": h, "again": h}
+
+
+def shapes_in(path):
+    runtime = onnxruntime.InferenceSession(path)
+    return {value.name: value.shape for value in (*runtime.get_inputs(), *runtime.get_outputs())}
+
+
+def test_names_come_from_the_model_and_a_shared_dimension_has_one(tmp_path):
+    module, path = scripted(Tagger), tmp_path / "model.onnx"
+    rows, mask, other = X[:6].view(2, 3, -1), torch.rand(2, 3), torch.rand(2)
+    export_onnx(module, (rows, {"mask": mask, "other": other}), path)
+    width, shared = module.a.out_features, ["Rows_dim0", "Rows_dim1"]
+    shapes = shapes_in(path)
+    assert sorted(shapes.pop("rest_0")[0].split("*")) == shared
+    assert shapes == {
+        "Rows": [*shared, X.size(1)],
+        "extras_mask": shared,
+        "extras_other": ["extras_other_dim0"],
+        "linear": [*shared, width],
+        "rest_1": ["extras_other_dim0"],
+    }
+    want = module(rows, {"mask": mask, "other": other})
+    torch.testing.assert_close(load(path)[0](rows, mask, other), [want.linear, *want.rest])
+
+
+class Streams(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn = torch.nn.GRU(4, 6)
+
+    def forward(self, x, state):
+        return self.rnn(x, state)
+
+
+def test_a_recurrent_state_shares_the_batch_of_the_input(tmp_path):
+    module, args = scripted(Streams), (torch.randn(3, 2, 4), torch.randn(1, 2, 6))
+    export_onnx(module, args, tmp_path / "model.onnx")
+    shapes = shapes_in(tmp_path / "model.onnx")
+    assert shapes["state"] == shapes["output_1"] == [1, "x_dim1", 6]
+    torch.testing.assert_close(load(tmp_path / "model.onnx")[0](*args), list(module(*args)))
+
+
+def test_names_stay_unique(tmp_path):
+    export_onnx(scripted(Echo), X, tmp_path / "model.onnx")
+    assert list(shapes_in(tmp_path / "model.onnx")) == ["x", "x_", "again"]
 
 
 class Stateful(Base):

@@ -2,31 +2,43 @@
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
+from typing import Any
 
 import onnx
+import onnx_ir as ir
 import torch
 from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, OutputKind
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
+from torch.jit import ScriptModule
 
 from jitquant._base.errors import QuantizationError, gist
-from jitquant._base.notes import no_deprecation_warnings
+from jitquant._base.notes import no_deprecation_warnings, only_errors_from, quietly
+from jitquant._base.state import preserved
+from jitquant._base.trees import copied
 from jitquant.fx._aten.aliases import find_state
 from jitquant.fx._aten.nodes import all_nodes, arguments
-from jitquant.fx._aten.torch_private import free_sequence_lengths
+from jitquant.fx._aten.torch_private import free_sequence_lengths, script_parameters
+from jitquant.fx._onnx.names import leaf_names, name_dimensions, name_values
 from jitquant.fx._onnx.translations import OPSET, TRANSLATIONS
 
 
-def to_onnx(program: ExportedProgram) -> bytes:
+def to_onnx(
+    program: ExportedProgram, source: ScriptModule, example: tuple[Any, ...], metadata: Mapping[str, str]
+) -> bytes:
+    """`program` was made from `source` and `example`, which give the names."""
     _refuse_what_would_be_lost(program)
+    _state_fixed_sizes(program)
     try:
         try:
             model = _translate(program, optimize=True)
         except Exception:  # The optimizer fails on some sound graphs, such as a chunk of a dynamic dimension.
             model = _translate(program, optimize=False)
-        _state_fixed_sizes(model)
-        contents: bytes = model.SerializeToString()
+        name_values(model, _input_names(source, example), _output_names(program, source, example))
+        name_dimensions(model)
+        model.metadata_props.update(metadata)
+        contents: bytes = ir.to_proto(model).SerializeToString()
         onnx.checker.check_model(contents)
     except Exception as error:
         cause: BaseException = error
@@ -34,6 +46,24 @@ def to_onnx(program: ExportedProgram) -> bytes:
             cause = cause.__cause__
         raise QuantizationError(f"the model could not be written as ONNX: {gist(cause)}") from error
     return contents
+
+
+def output_arguments(program: ExportedProgram) -> list[Any]:
+    """One for each leaf of the result. An ONNX model has no output for a ConstantArgument."""
+    return [spec.arg for spec in program.graph_signature.output_specs if spec.kind is OutputKind.USER_OUTPUT]
+
+
+def _input_names(source: ScriptModule, example: tuple[Any, ...]) -> list[str]:
+    arguments = {name: value for (name, _), value in zip(script_parameters(source), example, strict=False)}
+    return [name for name, leaf in leaf_names(arguments) if isinstance(leaf, torch.Tensor)]
+
+
+def _output_names(program: ExportedProgram, source: ScriptModule, example: tuple[Any, ...]) -> list[str]:
+    # Only a call shows the fields of a named tuple.
+    with preserved(source) as running, torch.no_grad(), quietly():
+        leaves = leaf_names(running(*copied(example)), "output")
+    pairs = zip(leaves, output_arguments(program), strict=True)
+    return [name for (name, _), argument in pairs if not isinstance(argument, ConstantArgument)]
 
 
 def _refuse_what_would_be_lost(program: ExportedProgram) -> None:
@@ -49,8 +79,22 @@ def _refuse_what_would_be_lost(program: ExportedProgram) -> None:
             raise QuantizationError(f"'{node.name}' has a divisor_override, which ONNX pools lack")
 
 
-def _translate(program: ExportedProgram, *, optimize: bool) -> onnx.ModelProto:
-    with _quiet(), free_sequence_lengths():
+def _state_fixed_sizes(program: ExportedProgram) -> None:
+    """An input's size that the code fixed is still a symbol, and ONNX needs a number for an LSTM's width."""
+    for node in program.graph.find_nodes(op="placeholder"):
+        if isinstance(value := node.meta.get("val"), torch.Tensor):
+            fixed = [isinstance(size, torch.SymInt) and is_concrete_int(size) for size in value.shape]
+            if any(fixed):
+                sizes = [
+                    int(size) if is_fixed else size for size, is_fixed in zip(value.shape, fixed, strict=True)
+                ]
+                node.meta["val"] = value.new_empty(sizes)
+
+
+def _translate(program: ExportedProgram, *, optimize: bool) -> ir.Model:
+    # The exporter logs what it skips, such as the ops of torchvision, and none of it is about the model.
+    logs = only_errors_from("torch.onnx", "onnxscript", "onnx_ir")
+    with logs, no_deprecation_warnings(), free_sequence_lengths():
         exported = torch.onnx.export(
             program,
             opset_version=OPSET,
@@ -59,27 +103,4 @@ def _translate(program: ExportedProgram, *, optimize: bool) -> onnx.ModelProto:
             verbose=False,
         )
     assert exported is not None
-    model: onnx.ModelProto = exported.model_proto
-    return model
-
-
-def _state_fixed_sizes(model: onnx.ModelProto) -> None:
-    """The exporter names a size that the code fixed, as "8", and a runtime takes any size for a name."""
-    for value in (*model.graph.input, *model.graph.value_info, *model.graph.output):
-        for dim in value.type.tensor_type.shape.dim:
-            if dim.dim_param.isdigit():
-                dim.dim_value = int(dim.dim_param)
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporter logs what it skips, such as the ops of torchvision, and none of it is about the model."""
-    levels = {log: log.level for log in map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir"))}
-    try:
-        for log in levels:
-            log.setLevel(logging.ERROR)
-        with no_deprecation_warnings():
-            yield
-    finally:
-        for log, level in levels.items():
-            log.setLevel(level)
+    return exported.model
