@@ -21,7 +21,15 @@ from setuptools.command.build_ext import build_ext
 
 OLDEST, NEWEST = (2, 13), (2, 15)
 TORCH_RANGE = f"torch>={OLDEST[0]}.{OLDEST[1]},<{NEWEST[0]}.{NEWEST[1] + 1}"
-DEPENDENCIES = ["jinja2>=3.1", "numpy>=1.24", "rich>=13.8", "safetensors>=0.4.3", "typer>=0.16"]
+DEPENDENCIES = [
+    "jinja2>=3.1",
+    "numpy>=1.24",
+    "pillow>=11",
+    "rich>=13.8",
+    "safetensors>=0.4.3",
+    "soundfile>=0.12",
+    "typer>=0.16",
+]
 # The Makefile builds the extension itself, incrementally, and shares the core with the C++ tests.
 PREBUILT = os.environ.get("JITQUANT_PREBUILT") == "1"
 

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import os
 import pickle
 import pickletools
 import zipfile
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
-from jitquant._base.errors import QuantizationError
+from jitquant._base.errors import QuantizationError, gist
 from jitquant._reports import text as _text
 
 _BEST_DEFLATE_RATIO = 1032
@@ -36,12 +38,15 @@ def is_flatbuffer(path: Path) -> bool:
         return file.read(8)[4:] == b"PTMF"
 
 
-def open_archive(path: Path) -> zipfile.ZipFile:
-    """Opens a zip file whose directory makes believable claims; readers allocate what it claims."""
+def list_zip(path: Path) -> zipfile.ZipFile | None:
+    """A zip file whose directory makes believable claims; readers allocate what it claims.
+
+    None if Python cannot list it. Torch may still read it, as when its names are not UTF-8.
+    """
     try:
         archive = zipfile.ZipFile(path)
     except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError):
-        raise QuantizationError(f"{path} is truncated or damaged: copy or download it again") from None
+        return None
     actual = path.stat().st_size
     entries = archive.infolist()
     claimed = sum(entry.file_size for entry in entries)
@@ -55,9 +60,55 @@ def open_archive(path: Path) -> zipfile.ZipFile:
     return archive
 
 
-def records(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
-    """The files, by their names under the one folder that torch puts them in."""
-    return {entry.filename.partition("/")[2]: entry for entry in archive.infolist() if not entry.is_dir()}
+def truncated(path: Path) -> QuantizationError:
+    return QuantizationError(f"{path} is truncated or damaged: copy or download it again")
+
+
+class Archive:
+    """The records of a file, as torch's own reader finds them."""
+
+    def __init__(self, path: Path) -> None:
+        self._zip = list_zip(path)
+        try:
+            # As bytes, since torch takes a str only if it is UTF-8.
+            self._reader = torch._C.PyTorchFileReader(cast(str, os.fsencode(path)))
+            self.names = self._reader.get_all_records()
+        except (RuntimeError, UnicodeDecodeError) as error:
+            if self._zip is None and isinstance(error, RuntimeError):
+                raise truncated(path) from None
+            raise QuantizationError(
+                f"{path} is a zip archive, but not one that torch {torch.__version__} reads: {gist(error)}"
+            ) from None
+
+    @property
+    def is_torchscript(self) -> bool:
+        return "constants.pkl" in self.names
+
+    def read(self, name: str) -> bytes:
+        return self._reader.get_record(name)
+
+    def bytes_in_file(self) -> dict[str, int]:
+        """What each record takes, compressed. Empty if that is not known."""
+        entries = self._zip.infolist() if self._zip else []
+        return {entry.filename.partition("/")[2]: entry.compress_size for entry in entries}
+
+    def has_meta_tensors(self) -> bool:
+        return any(outline.has_meta_tensors for outline in self._outlines.values())
+
+    def is_intact(self) -> bool:
+        """Checks what torch does not: checksums, and that each tensor lies within its record."""
+        if self._zip and not _checksums_match(self._zip):
+            return False
+        sizes = {name: self._reader.get_record_size(name) for name in self.names if not name.endswith("/")}
+        return all(
+            end <= sizes.get(f"{name}/{key}", end)
+            for name, outline in self._outlines.items()
+            for key, end in outline.ends
+        )
+
+    @functools.cached_property
+    def _outlines(self) -> dict[str, _Outline]:
+        return {name: _outline(self, name) for name in ("data", "constants")}
 
 
 def pickles_a_module(pickled: bytes) -> bool:
@@ -68,31 +119,11 @@ def pickles_a_module(pickled: bytes) -> bool:
         return False
 
 
-def is_intact(archive: zipfile.ZipFile) -> bool:
-    """Checks what torch.jit.load does not: checksums, and that each tensor lies within its record."""
-    found = records(archive)
-    for entry in found.values():
-        if entry.CRC:  # torch can be told to write none
-            try:
-                with archive.open(entry) as file:
-                    while file.read(_CHUNK):
-                        pass
-            except zipfile.BadZipFile:
-                return False
-    for name in ("data", "constants"):
-        for key, end in _outline(archive, name).ends:
-            record = found.get(f"{name}/{key}")
-            if record and end > record.file_size:
-                return False
-    return True
-
-
 def traced_inputs(path: Path, method: str = "forward") -> list[object]:
     """The arguments that a model was traced with, each tensor as a TensorSpec; empty if not recorded."""
     if is_flatbuffer(path):
         return []
-    with open_archive(path) as archive:
-        methods = _outline(archive, "traced_inputs").value
+    methods = _outline(Archive(path), "traced_inputs").value
     return list(methods.get(method, [])) if isinstance(methods, dict) else []
 
 
@@ -110,6 +141,7 @@ class _Outline(pickle.Unpickler):
     def __init__(self, pickled: bytes) -> None:
         super().__init__(io.BytesIO(pickled))
         self.value: object = None
+        self.has_meta_tensors = False
         self.ends: list[tuple[str, int]] = []  # each tensor's record, and the bytes that it needs of it
 
     def find_class(self, module: str, name: str) -> Any:
@@ -123,20 +155,32 @@ class _Outline(pickle.Unpickler):
         return storage
 
     def _tensor(self, storage: Any, offset: int, shape: Any, strides: Any, *_: object) -> TensorSpec:
-        dtype, key = storage[1:3]
+        dtype, key, device = storage[1:4]
+        self.has_meta_tensors |= device == "meta"
         if all(shape):
             last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
             self.ends.append((key, (last + 1) * dtype.itemsize))
         return TensorSpec(str(dtype).removeprefix("torch."), shape)
 
 
-def _outline(archive: zipfile.ZipFile, name: str) -> _Outline:
-    entry = records(archive).get(f"{name}.pkl")
-    outline = _Outline(archive.read(entry) if entry else b"")
+def _outline(archive: Archive, name: str) -> _Outline:
+    outline = _Outline(archive.read(f"{name}.pkl") if f"{name}.pkl" in archive.names else b"")
     # Whether a pickle is well formed is for torch to say.
     with contextlib.suppress(Exception):
         outline.value = outline.load()
     return outline
+
+
+def _checksums_match(archive: zipfile.ZipFile) -> bool:
+    try:
+        for entry in archive.infolist():
+            if entry.CRC:  # torch can be told to write none
+                with archive.open(entry) as file:
+                    while file.read(_CHUNK):
+                        pass
+    except (zipfile.BadZipFile, zlib.error, EOFError, UnicodeDecodeError):
+        return False
+    return True
 
 
 def _most(entry: zipfile.ZipInfo, archive_size: int) -> int:

@@ -5,8 +5,6 @@ from __future__ import annotations
 import io
 import os
 import re
-import zipfile
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,7 +15,8 @@ from torch.jit import ScriptModule
 from jitquant._base.calls import submodules
 from jitquant._base.errors import QuantizationError, gist
 from jitquant._base.notes import no_deprecation_warnings
-from jitquant._files.archive import is_flatbuffer, is_intact, open_archive, pickles_a_module, records
+from jitquant._base.weights import require_room_to_save
+from jitquant._files.archive import Archive, is_flatbuffer, pickles_a_module
 from jitquant._files.writing import staged
 
 _HOW_TO_SCRIPT = (
@@ -27,7 +26,6 @@ _HOW_TO_SCRIPT = (
 _SAVE_PLAINLY = (
     "save the scripted or traced model with torch.jit.save, and quantize that file to --format mobile"
 )
-_DAMAGED = "is damaged: copy or download it again"
 _WEIGHTS_ONLY = f"load the weights into the model's class in Python, then {_HOW_TO_SCRIPT}"
 
 
@@ -38,16 +36,10 @@ def load_model(path: str | os.PathLike[str]) -> tuple[ScriptModule, dict[str, by
         if not path.is_dir() and is_flatbuffer(path):
             return _load_flatbuffer(path)
         _check_signature(path)
-        with open_archive(path) as archive:
-            extra_files = _read_extra_files(path, archive)
+        extra_files = _read_extra_files(path, Archive(path))
     except OSError as error:
         raise QuantizationError(f"cannot read {path}: {error.strerror}") from None
-    try:
-        with no_deprecation_warnings():
-            module: ScriptModule = torch.jit.load(path, map_location="cpu")
-    except Exception as error:  # a malformed archive surfaces as almost any type
-        raise QuantizationError(_why_not_loaded(path, error)) from None
-    return module, extra_files
+    return _load(path, {}), extra_files
 
 
 def save_model(
@@ -64,6 +56,7 @@ def save_model(
 
 def write_model(module: ScriptModule, path: Path, extra_files: Mapping[str, bytes]) -> None:
     """Writes in place and loads back."""
+    require_room_to_save(module._c)
     # Python does the writing, because torch's own writer aborts the process on a full disk.
     buffer = io.BytesIO()
     with no_deprecation_warnings():
@@ -73,13 +66,28 @@ def write_model(module: ScriptModule, path: Path, extra_files: Mapping[str, byte
     load_model(path)
 
 
-def _load_flatbuffer(path: Path) -> tuple[ScriptModule, dict[str, bytes]]:
-    extra_files: dict[str, Any] = {}
+class _BytesPath(os.PathLike[bytes]):
+    """Torch takes a path as a str only if it is UTF-8, and copies an open file several times."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def __fspath__(self) -> bytes:
+        return os.fsencode(self._path)
+
+
+def _load(path: Path, extra_files: dict[str, Any]) -> ScriptModule:
     try:
         with no_deprecation_warnings():
-            module: ScriptModule = torch.jit.load(path, map_location="cpu", _extra_files=extra_files)
-    except Exception as error:  # as for an archive
+            module: ScriptModule = torch.jit.load(_BytesPath(path), "cpu", extra_files)
+    except Exception as error:  # a malformed file surfaces as almost any type
         raise QuantizationError(_why_not_loaded(path, error)) from None
+    return module
+
+
+def _load_flatbuffer(path: Path) -> tuple[ScriptModule, dict[str, bytes]]:
+    extra_files: dict[str, Any] = {}
+    module = _load(path, extra_files)
     if not any(owner._method_names() for owner in submodules(module._c).values()):
         raise QuantizationError(
             f"{path} is a flatbuffer with only the lite interpreter's bytecode, and no TorchScript "
@@ -108,27 +116,28 @@ def _check_signature(path: Path) -> None:
     raise QuantizationError(f"{path} {problem}")
 
 
-def _read_extra_files(path: Path, archive: zipfile.ZipFile) -> dict[str, bytes]:
-    found = records(archive)
+def _read_extra_files(path: Path, archive: Archive) -> dict[str, bytes]:
     try:
-        if "constants.pkl" in found and is_intact(archive):
+        if archive.is_torchscript and archive.is_intact():
             return {
-                name.removeprefix("extra/"): archive.read(entry)
-                for name, entry in found.items()
-                if name.startswith("extra/")
+                name.removeprefix("extra/"): archive.read(name)
+                for name in archive.names
+                if name.startswith("extra/") and not name.endswith("/")
             }
-        if "constants.pkl" in found:
-            problem = _DAMAGED
-        elif "archive_format" in found:
+        if archive.is_torchscript and archive.has_meta_tensors():
+            problem = "has tensors on the meta device, which hold no values: load the weights, then save it"
+        elif archive.is_torchscript:
+            problem = "is damaged: copy or download it again"
+        elif "archive_format" in archive.names:
             problem = "is a torch.export program, not TorchScript: quantize it with jitquant.fx"
-        elif "data.pkl" not in found:
+        elif "data.pkl" not in archive.names:
             problem = "is a zip archive, but not a TorchScript file"
-        elif pickles_a_module(archive.read(found["data.pkl"])):
+        elif pickles_a_module(archive.read("data.pkl")):
             problem = f"is a pickled eager model, not TorchScript: load it in Python, then {_HOW_TO_SCRIPT}"
         else:
             problem = f"holds a state dict or other tensors, not TorchScript: {_WEIGHTS_ONLY}"
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError):
-        problem = _DAMAGED
+    except RuntimeError as error:
+        problem = f"cannot be read: {gist(error)}"
     raise QuantizationError(f"{path} {problem}")
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -23,6 +23,18 @@ def check_destination(path: Path, *, force: bool) -> None:
         raise QuantizationError(f"cannot write {path}: there is no folder {folder}")
     if not os.access(folder, os.W_OK):
         raise QuantizationError(f"cannot write {path}: no permission to write in {folder}")
+
+
+def check_destinations(written: Iterable[Path], read: Sequence[Path], *, force: bool) -> None:
+    """Also raises if one is named twice or is among the files that are read, by whatever name."""
+    seen = set()
+    for path in written:
+        if path.exists() and any(source.exists() and path.samefile(source) for source in read):
+            raise QuantizationError(f"{path} is also read by this command: write to another file")
+        if (real := os.path.realpath(path)) in seen:
+            raise QuantizationError(f"{path} is named for two outputs")
+        seen.add(real)
+        check_destination(path, force=force)
 
 
 @contextmanager

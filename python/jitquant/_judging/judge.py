@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.jit import ScriptModule
+from torch import nn
 
 from jitquant._base.calls import Sample
-from jitquant._base.errors import QuantizationError
+from jitquant._base.errors import QuantizationError, lack_of_memory
 from jitquant._base.notes import Notes
 from jitquant._base.state import preserved
 from jitquant._base.trees import tensors_in
@@ -20,7 +20,7 @@ from jitquant._judging.reference import Reference
 from jitquant._judging.target import Target
 from jitquant._reports.report import MethodFigures, describe_fidelity
 
-Metric = Callable[[ScriptModule], float]
+Metric = Callable[[Any], float]
 _QUICK_CALLS_IN_ORDER = 32
 
 
@@ -29,6 +29,11 @@ class Verdict:
     methods: list[MethodFigures]
     drop: float | None
     load: float  # see Target.load
+
+    @property
+    def ran(self) -> bool:
+        """Whether every call gave a result that could be paired with float's."""
+        return all(output.sqnr != -math.inf for method in self.methods for output in method.outputs)
 
     def __str__(self) -> str:
         parts = [
@@ -63,12 +68,12 @@ class Judge:
         if math.isnan(self._baseline):
             raise QuantizationError("the metric gives NaN for the float model")
 
-    def verdict(self, module: ScriptModule) -> Verdict:
+    def verdict(self, module: nn.Module) -> Verdict:
         methods = self._compare(module, self._cases)
         drop = self._baseline - self._run_metric(module) if self._metric else None
         return Verdict(methods, drop, self.target.load(methods, drop))
 
-    def strain(self, module: ScriptModule, calls: int) -> float:
+    def strain(self, module: nn.Module, calls: int) -> float:
         """A quick measure of the error, on so many calls of each method."""
         if not self._cases:
             return max(self._baseline - self._run_metric(module), 0) / max(self.target.max_drop or 0, 1e-9)
@@ -85,19 +90,21 @@ class Judge:
         groups = [[case for case in self._cases if case[0].method == method] for method in methods]
         return [case for group in groups for case in group[:: -(-len(group) // calls)]]
 
-    def _compare(self, module: ScriptModule, cases: Sequence[tuple[Sample, Any]]) -> list[MethodFigures]:
+    def _compare(self, module: nn.Module, cases: Sequence[tuple[Sample, Any]]) -> list[MethodFigures]:
         comparison = Comparison(self.reference.outputs, self.target.min_agreement is not None)
         with preserved(module) as running:
             for sample, want in cases:
                 try:
                     got = self.reference.call(running, sample)
-                except (RuntimeError, torch.jit.Error):  # a kernel can refuse what float takes, such as NaN
-                    comparison.add_failure(sample.method)
+                except (RuntimeError, torch.jit.Error) as error:
+                    if lack_of_memory(error):  # which says nothing of the module's accuracy
+                        raise
+                    comparison.add_failure(sample.method)  # a kernel can refuse what float takes, such as NaN
                 else:
                     comparison.add(sample.method, want, got)
         return comparison.figures()
 
-    def _run_metric(self, module: ScriptModule) -> float:
+    def _run_metric(self, module: nn.Module) -> float:
         if self._metric is None:
             return 0.0
         with preserved(module) as running:

@@ -1,4 +1,4 @@
-"""Size and latency of TorchScript modules, and the machine that they were measured on."""
+"""Size and latency of modules, and the machine that they were measured on."""
 
 from __future__ import annotations
 
@@ -9,12 +9,14 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 import torch
+from torch import nn
 from torch.jit import ScriptModule
 
 from jitquant._base.calls import Sample, bound_method
 from jitquant._base.notes import quietly
 from jitquant._base.state import preserved
 from jitquant._base.trees import copied_with_flags
+from jitquant._base.weights import require_room_to_save
 
 _WARM_UP_CALLS = 2  # the executor profiles the first call and optimizes in the second
 _TIMED_SAMPLES = 8
@@ -23,6 +25,7 @@ _MIN_ROUNDS, _MAX_ROUNDS, _SECONDS = 3, 200, 1.0
 
 def saved_size(module: ScriptModule) -> int:
     """The bytes of the module's file."""
+    require_room_to_save(module._c)
     with quietly():
         return len(module._c.save_to_buffer())
 
@@ -32,7 +35,7 @@ def cpu_name() -> str:
 
 
 def latencies(
-    modules: Sequence[ScriptModule], samples: Sequence[Sample], grad: bool = False
+    modules: Sequence[nn.Module], samples: Sequence[Sample], grad: bool = False
 ) -> dict[str, list[float]]:
     """Milliseconds a call, by method and module. They take turns, so that a busy machine slows all alike."""
     methods = dict.fromkeys(sample.method for sample in samples)
@@ -44,7 +47,7 @@ def latencies(
             return _time_in_order(modules, samples)
 
 
-def _time_in_order(modules: Sequence[ScriptModule], samples: Sequence[Sample]) -> dict[str, list[float]]:
+def _time_in_order(modules: Sequence[nn.Module], samples: Sequence[Sample]) -> dict[str, list[float]]:
     runs: list[list[float]] = []
     for module in modules:
         for _ in range(_WARM_UP_CALLS + 1):
@@ -60,7 +63,7 @@ def _time_in_order(modules: Sequence[ScriptModule], samples: Sequence[Sample]) -
     }
 
 
-def _time_repeated(modules: Sequence[ScriptModule], samples: Sequence[Sample], method: str) -> list[float]:
+def _time_repeated(modules: Sequence[nn.Module], samples: Sequence[Sample], method: str) -> list[float]:
     start = next(index for index, sample in enumerate(samples) if sample.method == method)
     timed = [sample for sample in samples if sample.method == method][:_TIMED_SAMPLES]
     # The method may need the state that the latest call of each other method has set up.
@@ -85,7 +88,7 @@ def _time_repeated(modules: Sequence[ScriptModule], samples: Sequence[Sample], m
     ]
 
 
-def _time(module: ScriptModule, sample: Sample) -> float:
+def _time(module: nn.Module, sample: Sample) -> float:
     args, kwargs = copied_with_flags((sample.args, sample.kwargs))
     method = bound_method(module, sample.method)
     start = time.perf_counter()

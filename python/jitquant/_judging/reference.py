@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 from torch.jit import ScriptModule
 
 from jitquant._base.calls import Sample, bound_method, submodules
@@ -37,13 +38,13 @@ class Reference:
         self.module = _in_eval_mode(model) if ported is None else wrap(ported)
         self.outputs = [OutputFacts(*row) for row in outputs]
 
-    def call(self, module: ScriptModule, sample: Sample) -> Any:
+    def call(self, module: nn.Module, sample: Sample) -> Any:
         """One result of this or another module, copied, as a module may return state that it overwrites."""
         args, kwargs = copied_with_flags((sample.args, sample.kwargs))
         with quietly(), torch.set_grad_enabled(self.differentiates):
             return copied(bound_method(module, sample.method)(*args, **kwargs))
 
-    def checked_call(self, module: ScriptModule, sample: Sample) -> Any:
+    def checked_call(self, module: nn.Module, sample: Sample) -> Any:
         """For a module that should take any valid input."""
         try:
             return self.call(module, sample)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
-from torch.jit import ScriptModule
+from torch import nn
 
 from jitquant._base.calls import Sample
 from jitquant._judging import measure
@@ -16,7 +16,7 @@ from jitquant._reports.report import MethodFigures, Report, worst_of
 
 def summarize(
     reference: Reference,
-    module: ScriptModule,
+    module: nn.Module,
     timed: Sequence[Sample],
     methods: Sequence[MethodFigures],
     engine: str,

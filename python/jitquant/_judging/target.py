@@ -10,7 +10,10 @@ from jitquant._reports.report import MethodFigures, OutputFigures
 
 
 class _Default(float):
-    """Tells the default from the same number when it is asked for."""
+    """The default has limits on decisions too, so it is not the same as asking for its number."""
+
+    def __repr__(self) -> str:
+        return "<the default target>"
 
 
 DEFAULT_MIN_SQNR: float = _Default(12.0)
@@ -31,7 +34,7 @@ class Target:
     @property
     def is_default(self) -> bool:
         """Whatever the user asks for takes the place of our limits on decisions."""
-        return self.min_sqnr is DEFAULT_MIN_SQNR and self.min_agreement is None and self.max_drop is None
+        return isinstance(self.min_sqnr, _Default) and self.min_agreement is None and self.max_drop is None
 
     def load(self, methods: Sequence[MethodFigures], drop: float | None = None) -> float:
         """The share of the allowed error that the worst measure uses. The target is met up to 1."""
@@ -55,7 +58,7 @@ class Target:
     def unmeasured(self, methods: Sequence[MethodFigures]) -> str | None:
         """Why a target that was asked for cannot be checked."""
         outputs = [output for method in methods for output in method.outputs]
-        asks_sqnr = self.min_sqnr is not None and self.min_sqnr is not DEFAULT_MIN_SQNR
+        asks_sqnr = self.min_sqnr is not None and not isinstance(self.min_sqnr, _Default)
         if not methods and (asks_sqnr or self.min_agreement is not None):
             return "there are no inputs to measure it on"
         if asks_sqnr and all(output.sqnr is None for output in outputs):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.jit import ScriptModule
 from jitquant._base.errors import QuantizationError
 from jitquant._base.extension import core
 from jitquant._base.modules import MODES, rewrap, unwrap, wrap, wrap_for_calibration
+from jitquant._files.models import load_model
 from jitquant._quantizing.qconfig import QConfigDict, observer_pairs
 from jitquant._reports.report import Layer
 
@@ -81,8 +83,10 @@ def quantize_dynamic_jit(
     return _deliver(model, _convert(prepared, _DYNAMIC, debug), inplace)
 
 
-def explain(module: ScriptModule) -> list[Layer]:
-    """What became of each op that has a quantized kernel, in a module that jitquant made."""
+def explain(module: ScriptModule | str | os.PathLike[str]) -> list[Layer]:
+    """What became of each op that has a quantized kernel, in a module that jitquant made, or in its file."""
+    if isinstance(module, str | os.PathLike):
+        module = load_model(module)[0]
     return [Layer(*row) for row in core.explain(unwrap(module))]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from importlib import metadata
 from typing import Annotated
 
@@ -13,6 +14,8 @@ from jitquant.cli._demo import demo
 from jitquant.cli._inspect import inspect
 from jitquant.cli._options import CommandWithCalls
 from jitquant.cli._quantize import quantize
+from jitquant.cli._streams import own_streams
+from jitquant.cli._terminal import ExitCode
 
 __all__ = ["main"]
 
@@ -50,4 +53,9 @@ def main() -> None:
     app.callback()(_root)
     for command in (quantize, inspect, compare, demo):
         app.command(cls=CommandWithCalls)(command)
-    app(prog_name="jitquant")
+    try:
+        with own_streams():
+            app(prog_name="jitquant")
+    except OSError as error:  # those of a command's own work do not get this far
+        print(f"Error: cannot write to stdout: {error.strerror}", file=sys.stderr)
+        sys.exit(ExitCode.BAD_INPUT)

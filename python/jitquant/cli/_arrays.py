@@ -1,4 +1,4 @@
-"""Reads files of arrays. Their data is mapped, not loaded, and no pickled code runs."""
+"""Reads files of arrays. No pickled code runs."""
 
 from __future__ import annotations
 
@@ -15,33 +15,8 @@ import safetensors
 import torch
 
 from jitquant._base.errors import QuantizationError, gist
-from jitquant._files.archive import open_archive, records
-
-_FORMS = ".npy, .npz, .safetensors or .pt"
-
-
-def find_files(path: Path) -> list[Path]:
-    """The file itself, or the input files under a folder, with 2.npy before 10.npy."""
-    if not path.exists():
-        raise QuantizationError(f"cannot read {path}: No such file or directory")
-    if not path.is_dir():
-        if path.suffix.lower() not in _READERS:
-            raise QuantizationError(f"cannot read inputs from {path}: expected a {_FORMS} file, or a folder")
-        return [path]
-    files = [
-        file
-        for file in path.rglob("*")
-        if file.suffix.lower() in _READERS
-        and not file.is_dir()
-        and not any(part.startswith(".") for part in file.relative_to(path).parts)
-    ]
-    if not files:
-        raise QuantizationError(f"no inputs in {path}: expected {_FORMS} files of preprocessed tensors")
-    return sorted(files, key=lambda file: natural_order(str(file)))
-
-
-def natural_order(name: str) -> list[Any]:
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name))]
+from jitquant._base.trees import tensors_in
+from jitquant._files.archive import Archive, list_zip, truncated
 
 
 def read_file(path: Path) -> Any:
@@ -55,7 +30,7 @@ def read_file(path: Path) -> Any:
     except OSError as error:
         raise QuantizationError(f"cannot read {path}: {error.strerror or error}") from None
     except Exception as error:  # each library has its own types for a malformed file
-        raise QuantizationError(f"{path} is not a valid {path.suffix} file: {gist(error)}") from None
+        raise QuantizationError(f"cannot read {path} as a {path.suffix} file: {gist(error)}") from None
 
 
 def _read_npy(path: Path, origin: Path | None = None) -> Any:
@@ -76,7 +51,9 @@ class _Npz(Mapping[str, Any]):
     """Unpacks an array when it is asked for, to a temporary file, since NumPy cannot map a member."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._archive = path, open_archive(path)
+        if (archive := list_zip(path)) is None:
+            raise truncated(path)
+        self._path, self._archive = path, archive
         self._members = {name[:-4]: name for name in self._archive.namelist() if name.endswith(".npy")}
 
     def __getitem__(self, key: str) -> Any:
@@ -106,14 +83,13 @@ def _read_safetensors(path: Path) -> Any:
 
 
 def _read_pt(path: Path) -> Any:
-    with path.open("rb") as file:
-        is_archive = file.read(2) == b"PK"
-    if is_archive:
-        with open_archive(path) as archive:
-            if "constants.pkl" in records(archive):
-                raise QuantizationError(f"{path} is a TorchScript model, not inputs")
     try:
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=is_archive)
+        with path.open("rb") as file:
+            if file.read(2) == b"PK" and Archive(path).is_torchscript:
+                raise QuantizationError(f"{path} is a TorchScript model, not inputs")
+            file.seek(0)
+            # Not mapped: torch would take the bytes of a compressed record for its values.
+            content = torch.load(file, map_location="cpu", weights_only=True, mmap=False)
     except pickle.UnpicklingError as error:
         found = re.search(r"GLOBAL (\S+)", str(error))
         if not found:
@@ -122,6 +98,12 @@ def _read_pt(path: Path) -> Any:
             f"{path} needs {found[1]} to load, and pickled code is not run: "
             "save only tensors and numbers, in plain lists, tuples and dicts"
         ) from None
+    for tensor in tensors_in(content):
+        if tensor.is_nested:
+            raise QuantizationError(f"{path} holds a nested tensor: save a list of its parts")
+        if tensor.is_meta:
+            raise QuantizationError(f"{path} holds a meta tensor, which has no values")
+    return content
 
 
 _READERS: dict[str, Callable[[Path], Any]] = {
@@ -131,3 +113,4 @@ _READERS: dict[str, Callable[[Path], Any]] = {
     ".pt": _read_pt,
     ".pth": _read_pt,
 }
+ARRAY_SUFFIXES = tuple(_READERS)

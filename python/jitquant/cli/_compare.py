@@ -22,10 +22,11 @@ from jitquant._judging.summary import summarize
 from jitquant._judging.target import Target
 from jitquant._reports import text
 from jitquant._reports.report import Report, describe_fidelity
-from jitquant.cli import _options
-from jitquant.cli._inputs import Inputs, Reading, owners_of, sources_of
-from jitquant.cli._labels import TopOne
+from jitquant.cli import _options, _preprocessing
+from jitquant.cli._inputs import Inputs, owners_of, sources_of
+from jitquant.cli._labels import TopOne, from_subfolders
 from jitquant.cli._layout import Layout
+from jitquant.cli._reading import Reading
 from jitquant.cli._signature import describe
 from jitquant.cli._tables import show_figures
 from jitquant.cli._terminal import ExitCode, log, terminal
@@ -58,6 +59,13 @@ def compare(
     layout: _options.LayoutOption = Layout.auto,
     batch_size: _options.BatchSizeOption = None,
     keys: _options.KeysOption = None,
+    preset: _preprocessing.PresetOption = None,
+    size: _preprocessing.SizeOption = None,
+    crop: _preprocessing.CropOption = None,
+    mean: _preprocessing.MeanOption = None,
+    std: _preprocessing.StdOption = None,
+    sample_rate: _preprocessing.SampleRateOption = None,
+    window: _preprocessing.WindowOption = None,
     min_sqnr: Annotated[
         str, typer.Option(metavar="DB", help="Exit with 1 if the outputs are not this close.")
     ] = "off",
@@ -65,6 +73,7 @@ def compare(
         str | None, typer.Option(metavar="SHARE", help="Exit with 1 if fewer of the decisions are float's.")
     ] = None,
     engine: _options.EngineOption = None,
+    threads: _options.ThreadsOption = None,
     as_json: _options.JsonOption = False,
 ) -> None:
     """Measure the size, latency and fidelity of a quantized model beside float.
@@ -75,14 +84,20 @@ def compare(
     with terminal(as_json) as term, using_engine(engine.value if engine else None) as engine_name:
         if not inputs and not call:
             raise QuantizationError("compare needs --inputs PATH or --call METHOD PATH")
+        _options.use_threads(threads)
+        decoders = _preprocessing.decoders(term, preset, size, crop, mean, std, sample_rate, window)
+        reading = Reading(layout, batch_size, keys, decoders)
+        reading.files_read([inputs, *_options.called_paths(call)])
         top_one = TopOne(labels) if labels else None
         log.info("Loading the models")
         original, module = (load_model(path)[0].eval() for path in (reference, candidate))
         sources = sources_of(original, inputs, call)
         _require_methods(module, candidate, [method for method, _ in sources])
+        Reference(module)  # refuses a model past the size limits, whose first call would not end
         model = Reference(original, owners_of(sources))
-        samples = Inputs(sources, model, reference, Reading(layout, batch_size, keys))
+        samples = Inputs(sources, model, reference, reading)
         term.note("Inputs", str(samples))
+        top_one = top_one or from_subfolders(term, model, samples)
 
         log.info("Comparing outputs")
         comparison, timed = Comparison(model.outputs, target.min_agreement is not None), []
@@ -92,7 +107,7 @@ def compare(
                 results = _run(model, first, reference, sample), _run(model, second, candidate, sample)
                 comparison.add(sample.method, *results)
                 if top_one:
-                    top_one.add(*results)
+                    top_one.add(sample, *results)
                 counts[sample.method] += 1
                 if counts[sample.method] <= _KEPT_FOR_TIMING:
                     timed.append(sample)

@@ -1,4 +1,4 @@
-"""The kinds of file that `quantize` writes. Each writer loads its file back."""
+"""The kinds of file that `quantize` writes. Each is loaded back before it gets its name."""
 
 from __future__ import annotations
 
@@ -8,15 +8,17 @@ import warnings
 from collections.abc import Mapping
 from enum import Enum
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import torch
 from torch.jit import ScriptModule
 from torch.jit.mobile import _load_for_lite_interpreter
 
-import jitquant
 from jitquant._base.errors import QuantizationError, gist
-from jitquant._files.models import write_model
+from jitquant._base.weights import require_room_to_save
 from jitquant.cli._signature import Arguments
+
+if TYPE_CHECKING:
+    from jitquant._export.loaded import Export
 
 
 class Format(str, Enum):
@@ -26,15 +28,22 @@ class Format(str, Enum):
     exported = "exported"
     onnx = "onnx"
 
+    @property
+    def is_export(self) -> bool:
+        return self in _EXTRAS
+
 
 _BY_SUFFIX = {".ptl": Format.mobile, ".pt2": Format.exported, ".onnx": Format.onnx}
-_EXTRAS = {Format.exported: ("fx", ["torchao"]), Format.onnx: ("onnx", ["torchao", "onnx", "onnxscript"])}
+_EXTRAS = {
+    Format.exported: ("fx", ["torchao"]),
+    Format.onnx: ("onnx", ["torchao", "onnx", "onnxscript", "onnxruntime"]),
+}
 
 
 def choose_format(given: Format | None, output: Path, has_inputs: bool) -> Format:
     """The format to write. Raises now if writing it could only fail after the long work."""
     chosen = given or _BY_SUFFIX.get(output.suffix.lower(), Format.torchscript)
-    if chosen in _EXTRAS:
+    if chosen.is_export:
         extra, packages = _EXTRAS[chosen]
         if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
             raise QuantizationError(
@@ -45,49 +54,22 @@ def choose_format(given: Format | None, output: Path, has_inputs: bool) -> Forma
     return chosen
 
 
-def write(
-    chosen: Format, result: jitquant.Result, example: Arguments, path: Path, extra_files: Mapping[str, bytes]
-) -> None:
-    if chosen is Format.mobile:
-        write_mobile(result.module, path, extra_files)
-    elif chosen is Format.exported:
-        _write_exported(result.qdq_module(), example, path, extra_files)
-    elif chosen is Format.onnx:
-        _write_onnx(result.qdq_module(), example, path, extra_files)
-    else:
-        write_model(result.module, path, extra_files)
-
-
 def write_mobile(module: ScriptModule, path: Path, extra_files: Mapping[str, bytes]) -> None:
+    require_room_to_save(module._c)
     try:
         content = module._save_to_buffer_for_lite_interpreter(_extra_files=dict(extra_files))
+        _load_for_lite_interpreter(io.BytesIO(content))
     except RuntimeError as error:
         raise QuantizationError(f"the lite interpreter cannot run this model: {gist(error)}") from None
     path.write_bytes(content)
-    _load_for_lite_interpreter(path)
 
 
-def _write_exported(qdq: ScriptModule, example: Arguments, path: Path, extra: Mapping[str, bytes]) -> None:
-    from jitquant.fx import to_exported_program
+def make_export(
+    chosen: Format, qdq: ScriptModule, example: Arguments, extra_files: Mapping[str, bytes]
+) -> Export:
+    from jitquant._export.loaded import OnnxExport, ProgramExport  # they need the extras
 
-    # As for TorchScript, torch's writer is kept away from a disk that may be full.
-    buffer = io.BytesIO()
-    torch.export.save(to_exported_program(qdq, example), buffer, extra_files=_as_text(extra))
-    path.write_bytes(buffer.getbuffer())
-    with path.open("rb") as file:
-        torch.export.load(file)
-
-
-def _write_onnx(qdq: ScriptModule, example: Arguments, path: Path, extra: Mapping[str, bytes]) -> None:
-    import onnx
-
-    jitquant.export_onnx(qdq, example, path)
-    if extra:
-        model = onnx.load_model(path, "protobuf")
-        for key, value in _as_text(extra).items():
-            model.metadata_props.add(key=key, value=value)
-        onnx.save_model(model, path, "protobuf")
-    onnx.checker.check_model(path)
+    return (OnnxExport if chosen is Format.onnx else ProgramExport)(qdq, example, _as_text(extra_files))
 
 
 def _as_text(extra_files: Mapping[str, bytes]) -> dict[str, str]:

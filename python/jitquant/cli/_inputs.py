@@ -5,8 +5,8 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from torch.jit import ScriptModule
 
@@ -14,18 +14,23 @@ from jitquant._base.calls import Sample, find_method, some_methods
 from jitquant._base.errors import QuantizationError
 from jitquant._files.archive import traced_inputs
 from jitquant._judging.reference import Reference
-from jitquant.cli._arrays import find_files, read_file
+from jitquant.cli._arrays import read_file
+from jitquant.cli._classes import Classes, LabelledSample
 from jitquant.cli._layout import Detector, Layout, calls, rows
+from jitquant.cli._reading import Decoder, Reading, decoded_batches
 from jitquant.cli._signature import Arguments, Signature, describe
+from jitquant.cli._sounds import SoundDecoder
+
+_RATE_ARGUMENTS = (["sr"], ["rate"], ["sample_rate"], ["sampling_rate"])
 
 
-@dataclass(frozen=True)
-class Reading:
-    """How files are cut into calls."""
+class _Record(NamedTuple):
+    """The arguments of one call, or a stack of them."""
 
-    layout: Layout = Layout.auto
-    batch_size: int | None = None
-    keys: str | None = None
+    origin: str
+    arguments: Arguments
+    one_of_several: bool
+    labels: tuple[int, ...] = ()
 
 
 def sources_of(
@@ -67,12 +72,14 @@ class Inputs:
             else:
                 self._parts.append(_Source(method, path, reference, earlier, model_path, reading))
             earlier = [*earlier, next(iter(self._parts[-1]))] if reference.has_state else []
+        self._sources = [part for part in self._parts if isinstance(part, _Source)]
+        self.classes = self._sources[0].classes if len(self._sources) == 1 else None
 
     def __iter__(self) -> Iterator[Sample]:
         return (sample for part in self._parts for sample in part)
 
     def __str__(self) -> str:
-        return "; ".join(str(part) for part in self._parts if isinstance(part, _Source))
+        return "; ".join(map(str, self._sources))
 
 
 class _Source:
@@ -90,7 +97,9 @@ class _Source:
         layout, batch_size, keys = reading.layout, reading.batch_size, reading.keys
         if batch_size and layout not in (Layout.auto, Layout.batch):
             raise QuantizationError(f"--batch-size does not go with --layout {layout.value}")
-        self._method, self._files = method, find_files(path)
+        self._method = method
+        self._files, self._decoder = reading.find(path)
+        self.classes = Classes.of(path, self._files) if self._decoder else None
         self._signature = Signature(
             reference.module, method, [key.strip() for key in keys.split(",")] if keys else None
         )
@@ -100,36 +109,50 @@ class _Source:
         first = next(self._records(), None)
         if first is None:
             raise QuantizationError(f"no inputs in {path}: the list is empty")
-        origin, record, one_of_several = first
+        origin, record, one_of_several, _ = first
         with _naming(origin):
             self._settle_layout(
                 Detector(reference, earlier, self._signature, record), record, one_of_several, model_path
             )
-            self.first = next(calls(self._signature, record, self._layout, self._batch_size))
+            self._given = describe(next(calls(self._signature, record, self._layout, self._batch_size)))
         if self._signature.unused:
             names = ", ".join(sorted(self._signature.unused))
             warnings.warn(f"the model has no argument for these inputs: {names}", stacklevel=1)
 
     def __iter__(self) -> Iterator[Sample]:
-        for origin, record, _ in self._records():
-            with _naming(origin):
-                for arguments in calls(self._signature, record, self._layout, self._batch_size):
-                    yield Sample(arguments, {}, self._method, origin)
-            if (rows(self._signature, record) or 0) % self._batch_size:
+        for origin, record, _, labels in self._records():
+            count = rows(self._signature, record) or 0
+            if count >= self._batch_size or not self._decoder:  # whose last batch may be short
+                with _naming(origin):
+                    for arguments in calls(self._signature, record, self._layout, self._batch_size):
+                        yield LabelledSample(arguments, {}, self._method, origin, labels)
+            if count % self._batch_size:
                 warnings.warn(f"rows that do not fill a batch of {self._batch_size} are unused", stacklevel=1)
 
     def __str__(self) -> str:
         subject = "each call" if self._method == "forward" else f"each call of {self._method}"
-        return f"{subject} gets {describe(self.first)} (--layout {self._layout.value})"
+        return f"{subject} gets {self._given} (--layout {self._layout.value})"
 
-    def _records(self) -> Iterator[tuple[str, Arguments, bool]]:
+    def _records(self) -> Iterator[_Record]:
+        return self._decoded(self._decoder) if self._decoder else self._stored()
+
+    def _decoded(self, decoder: Decoder) -> Iterator[_Record]:
+        asks_rate = self._signature.required[1:] in _RATE_ARGUMENTS
+        rate = (decoder.rate,) if asks_rate and isinstance(decoder, SoundDecoder) else ()
+        for batch, files in decoded_batches(decoder, self._files, self._batch_size):
+            with _naming(str(files[0])):
+                bound = self._signature.bind((batch, *rate))
+            labels = tuple(map(self.classes.label, files)) if self.classes else ()
+            yield _Record(str(files[0]), bound, True, labels)
+
+    def _stored(self) -> Iterator[_Record]:
         for file in self._files:
             records, several = self._signature.split(read_file(file))
             for index, record in enumerate(records):
                 origin = f"item {index} of {file}" if several else str(file)
                 with _naming(origin):
                     bound = self._signature.bind(record)
-                yield origin, bound, several or len(self._files) > 1
+                yield _Record(origin, bound, several or len(self._files) > 1)
 
     def _settle_layout(self, detector: Detector, record: Arguments, several: bool, model_path: Path) -> None:
         given = f"holds {describe(record)}"

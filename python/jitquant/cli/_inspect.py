@@ -6,15 +6,13 @@ from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 
-import torch
 from torch.jit import ScriptModule
 
 import jitquant
 from jitquant._base.calls import public_methods
 from jitquant._base.errors import QuantizationError
-from jitquant._base.state import attributes
-from jitquant._base.trees import tensors_in
-from jitquant._files.archive import is_flatbuffer, open_archive, records, traced_inputs
+from jitquant._base.weights import bytes_by_module
+from jitquant._files.archive import Archive, is_flatbuffer, traced_inputs
 from jitquant._files.models import load_model
 from jitquant._quantizing.quantize import preview
 from jitquant._reports import text
@@ -48,7 +46,7 @@ def inspect(model: _options.ModelArgument, as_json: _options.JsonOption = False)
         }
         traced = describe(traced_inputs(model)) or None
         total = model.stat().st_size
-        parts, modules = _bytes_by_part(model), _bytes_by_module(module)
+        parts, modules = _bytes_by_part(model), dict(bytes_by_module(module._c).most_common())
         log.info("Planning")
         try:
             layers, quantized = _layers(module)
@@ -108,29 +106,10 @@ def _bytes_by_part(path: Path) -> dict[str, int]:
     sizes: Counter[str] = Counter()
     if is_flatbuffer(path):
         return {}
-    with open_archive(path) as archive:
-        for name, entry in records(archive).items():
-            if part := _PARTS.get(name.partition("/")[0].removesuffix(".pkl")):
-                sizes[part] += entry.compress_size
+    for name, size in Archive(path).bytes_in_file().items():
+        if part := _PARTS.get(name.partition("/")[0].removesuffix(".pkl")):
+            sizes[part] += size
     sizes["other"] = path.stat().st_size - sizes.total()
-    return dict(sizes.most_common())
-
-
-def _bytes_by_module(module: ScriptModule) -> dict[str, int]:
-    """The tensors that each submodule holds itself. Tied weights count for the first that has them."""
-    sizes: Counter[str] = Counter()
-    seen = set()
-    for slot in attributes(module._c):
-        try:
-            value = slot.owner.getattr(slot.name)
-        except RuntimeError:
-            continue  # an object of a script class
-        for leaf in tensors_in(value):
-            if leaf.layout == torch.strided:
-                storage = leaf.untyped_storage()
-                if storage.data_ptr() not in seen:
-                    seen.add(storage.data_ptr())
-                    sizes[slot.module_path] += storage.nbytes()
     return dict(sizes.most_common())
 
 

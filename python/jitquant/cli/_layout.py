@@ -147,7 +147,19 @@ def _index(signature: Signature, record: Arguments, index: Any) -> Arguments:
         # A number that was saved once goes to every call.
         if signature.is_scalar(position) and is_array(value) and math.prod(value.shape) == 1:
             return value
-        # The ellipsis keeps NumPy from turning one element into a scalar.
-        return map_arrays(lambda a: a if index is ... or not a.ndim else a[index, ...], value)
+        return value if index is ... else map_arrays(part, value)
 
-    return signature.convert(tuple(itertools.starmap(cut, enumerate(record))))
+    def part(array: Any) -> Any:
+        if isinstance(array, Tensor) and array.layout != torch.strided:
+            array = array.to_dense()  # a sparse tensor has no slices
+        # The ellipsis keeps NumPy from turning one element into a scalar.
+        return array[index, ...] if array.ndim else array
+
+    try:
+        return signature.convert(tuple(itertools.starmap(cut, enumerate(record))))
+    except QuantizationError:
+        raise
+    except (RuntimeError, TypeError, ValueError, OverflowError) as error:
+        raise QuantizationError(
+            f"holds {describe(record)}, which cannot be made arguments: {gist(error)}"
+        ) from None

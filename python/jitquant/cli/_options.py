@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import os
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
 
+import torch
 import typer
 from typer.core import TyperCommand
 
@@ -48,10 +50,21 @@ def threshold(text: str) -> float | None:
     raise typer.BadParameter(f"{text!r} is neither a number of dB nor 'off'", param_hint="--min-sqnr")
 
 
+def called_paths(calls: list[str] | None) -> list[Path]:
+    """The PATH of each --call that has one."""
+    paths = (call.partition("=")[2] for call in calls or ())
+    return [Path(path) for path in paths if path and not path.startswith("--")]
+
+
+def use_threads(count: int | None) -> None:
+    if count:
+        torch.set_num_threads(count)
+
+
 INPUTS = typer.Option(
     "--inputs",
     metavar="PATH",
-    help="Sample inputs: a .npy, .npz, .safetensors or .pt file, or a folder of them.",
+    help="Sample inputs: a .npy, .npz, .safetensors or .pt file, an image, a WAV file, or a folder.",
     rich_help_panel="Inputs",
 )
 InputsOption = Annotated[Path | None, INPUTS]
@@ -70,7 +83,7 @@ LabelsOption = Annotated[
     typer.Option(
         "--labels",
         metavar="FILE",
-        help="The true class of each input, to measure top-1 accuracy.",
+        help="The true class of each input, to measure top-1 accuracy. By default, its subfolder.",
         rich_help_panel="Inputs",
     ),
 ]
@@ -109,6 +122,16 @@ EngineOption = Annotated[
         "--engine",
         metavar="ENGINE",
         help=ENGINE_HELP,
+    ),
+]
+ThreadsOption = Annotated[
+    int | None,
+    typer.Option(
+        "--threads",
+        min=1,
+        max=os.cpu_count(),
+        metavar="N",
+        help="Threads to run and time the models on. By default, torch's choice.",
     ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")]

@@ -2,42 +2,40 @@
 
 from __future__ import annotations
 
-import itertools
 import json
-import os
-from contextlib import ExitStack
-from dataclasses import replace
+from contextlib import ExitStack, nullcontext
 from enum import Enum
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 from torch.jit import ScriptModule
 
 import jitquant
-from jitquant import ondevice
 from jitquant._backend.torch import using_engine
-from jitquant._base.calls import public_methods
 from jitquant._base.errors import QuantizationError
+from jitquant._base.notes import quietly
 from jitquant._base.state import attributes
-from jitquant._files.models import load_model
-from jitquant._files.writing import check_destination, staged
+from jitquant._base.weights import require_room_to_save
+from jitquant._files.models import load_model, write_model
+from jitquant._files.writing import check_destinations, staged
 from jitquant._judging.reference import Reference
 from jitquant._judging.target import DEFAULT_MIN_SQNR, Target
 from jitquant._reports import text as _text
 from jitquant._reports.recipe import make_recipe, read_recipe
 from jitquant._reports.report import Report
-from jitquant.cli import _options
+from jitquant.cli import _options, _preprocessing
 from jitquant.cli._compare import why_missed
-from jitquant.cli._formats import Format, choose_format, write, write_mobile
+from jitquant.cli._exports import report_on
+from jitquant.cli._formats import Format, choose_format, make_export, write_mobile
 from jitquant.cli._html import render
-from jitquant.cli._inputs import Inputs, Reading, owners_of, sources_of
-from jitquant.cli._labels import TopOne
+from jitquant.cli._inputs import Inputs, owners_of, sources_of
+from jitquant.cli._labels import TopOne, from_subfolders
 from jitquant.cli._layout import Layout
+from jitquant.cli._ondevice import write_for_device
+from jitquant.cli._reading import Reading
 from jitquant.cli._tables import show_report
-from jitquant.cli._terminal import ExitCode, Terminal, log, terminal
-
-_BUNDLED_INPUTS = 4
+from jitquant.cli._terminal import ExitCode, log, terminal
 
 
 class Mode(str, Enum):
@@ -63,6 +61,13 @@ def quantize(
     layout: _options.LayoutOption = Layout.auto,
     batch_size: _options.BatchSizeOption = None,
     keys: _options.KeysOption = None,
+    preset: _preprocessing.PresetOption = None,
+    size: _preprocessing.SizeOption = None,
+    crop: _preprocessing.CropOption = None,
+    mean: _preprocessing.MeanOption = None,
+    std: _preprocessing.StdOption = None,
+    sample_rate: _preprocessing.SampleRateOption = None,
+    window: _preprocessing.WindowOption = None,
     skip: Annotated[
         list[str] | None,
         typer.Option(metavar="GLOB", help="Leave the submodules with this path in float. Can be repeated."),
@@ -88,6 +93,7 @@ def quantize(
         Mode, typer.Option("--mode", metavar="MODE", help="static, dynamic, or auto to choose by layer.")
     ] = Mode.auto,
     engine: _options.EngineOption = None,
+    threads: _options.ThreadsOption = None,
     recipe: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Take each layer's precision from this recipe.")
     ] = None,
@@ -116,8 +122,10 @@ def quantize(
     target = Target(
         DEFAULT_MIN_SQNR if min_sqnr is None else _options.threshold(min_sqnr), _options.share(min_agreement)
     )
-    reading = Reading(layout, batch_size, keys)
     with terminal(as_json) as term:
+        _options.use_threads(threads)
+        decoders = _preprocessing.decoders(term, preset, size, crop, mean, std, sample_rate, window)
+        reading = Reading(layout, batch_size, keys, decoders)
         chosen = choose_format(file_format, output, inputs is not None)
         tuning = (
             skip,
@@ -125,6 +133,7 @@ def quantize(
             call,
             validation,
             labels,
+            min_sqnr,
             min_agreement,
             max_seconds,
             engine,
@@ -132,26 +141,30 @@ def quantize(
             save_recipe,
             report,
         )
-        if chosen is Format.ondevice and (any(tuning) or target.min_sqnr != DEFAULT_MIN_SQNR):
+        if chosen is Format.ondevice and any(tuning):
             raise QuantizationError(
                 "--format ondevice leaves quantizing to the device, so --skip, --keep, --call, --engine and "
                 "the options for accuracy, recipes and reports do not apply"
             )
         if not (inputs or call or validation):
             if reading != Reading() or labels:
-                raise QuantizationError("--layout, --batch-size, --keys and --labels need --inputs")
+                raise QuantizationError("--labels, and the flags that say how inputs are read, need --inputs")
             if target.unmeasured([]):
                 asker = "--min-sqnr" if min_agreement is None else "--min-agreement"
                 raise QuantizationError(f"{asker} needs --inputs, to measure the result with")
-        called = [Path(pair.partition("=")[2]) for pair in call or ()]
-        _check_destinations(
-            [output, report, save_recipe], [model, inputs, validation, labels, *called], force
-        )
+        read = [
+            model,
+            labels,
+            recipe,
+            *reading.files_read([inputs, validation, *_options.called_paths(call)]),
+        ]
+        check_destinations(filter(None, [output, report, save_recipe]), list(filter(None, read)), force=force)
         top_one = TopOne(labels) if labels else None
         decisions = make_recipe(read_recipe(recipe)) if recipe else None
 
         log.info("Loading %s", model)
         module, extra_files = load_model(model)
+        require_room_to_save(module._c)  # the report needs that, after the long work
         if any(slot.name == "training" and slot.owner.getattr(slot.name) for slot in attributes(module._c)):
             # Before the inputs are tried on it, which dropout would confuse.
             term.warn("the model was saved in training mode; the result behaves as in eval mode")
@@ -168,49 +181,63 @@ def quantize(
         if samples:
             term.note("Inputs", str(samples))
         if chosen is Format.ondevice:
-            _write_ondevice(term, module, extra_files, mode, samples, output, force)
+            write_for_device(term, module, extra_files, mode is Mode.static, samples, output, force)
             return
+        if labelled := held_out or samples:
+            top_one = top_one or from_subfolders(term, reference, labelled)
 
-        result = jitquant.quantize(
-            module,
-            samples,
-            mode=mode.value,
-            engine=engine.value if engine else None,
-            skip=skip or (),
-            min_sqnr=target.min_sqnr,
-            recipe=decisions,
-            keep=kept,
-            validation=held_out,
-            min_agreement=target.min_agreement,
-            max_seconds=max_seconds,
-        )
-        if top_one:
+        # The warnings are in the report too, where an export replaces those about the TorchScript form.
+        with quietly() if chosen.is_export else nullcontext():
+            result = jitquant.quantize(
+                module,
+                samples,
+                mode=mode.value,
+                engine=engine.value if engine else None,
+                skip=skip or (),
+                min_sqnr=target.min_sqnr,
+                recipe=decisions,
+                keep=kept,
+                validation=held_out,
+                min_agreement=target.min_agreement,
+                max_seconds=max_seconds,
+            )
+        figures, export = result.report, None
+        if chosen.is_export and samples and figures.target_met:
+            log.info("Exporting")
+            export = make_export(chosen, result.qdq_module(), next(iter(samples)).args, extra_files)
+            log.info("Measuring the export in %s", export.runtime)
+            figures = report_on(export, figures, reference, target, samples, held_out)
+        if top_one and labelled:
             log.info("Measuring top-1 accuracy")
-            with using_engine(result.report.engine):
-                top_one.measure(reference, result.module, held_out or samples or ())
-            result = replace(result, report=top_one.added_to(result.report))
-        failed = not result.report.target_met
+            with using_engine(figures.engine):
+                answered = (sample for sample in labelled if not export or sample.method == "forward")
+                top_one.measure(reference, export or result.module, answered)
+            figures = top_one.added_to(figures)
+        failed = not figures.target_met
 
         # No file gets its name until all are written.
         with ExitStack() as stack:
             if report:
-                text = _report_text(result.report, report.suffix.lower(), model.name)
+                text = _report_text(figures, report.suffix.lower(), model.name)
                 stack.enter_context(staged(report, force=force)).write_text(text + "\n", "utf-8")
             if save_recipe:
-                text = json.dumps(result.report.recipe, indent=2, ensure_ascii=False)
+                text = json.dumps(figures.recipe, indent=2, ensure_ascii=False)
                 stack.enter_context(staged(save_recipe, force=force)).write_text(text + "\n", "utf-8")
             if not failed:
                 log.info("Writing %s", output)
                 temporary = stack.enter_context(staged(output, force=force))
-                write(chosen, result, next(iter(samples)).args if samples else (), temporary, extra_files)
+                if export:
+                    temporary.write_bytes(export.content)
+                else:
+                    write = write_mobile if chosen is Format.mobile else write_model
+                    write(result.module, temporary, extra_files)
 
-        show_report(term, result.report)
-        term.json({**json.loads(result.report.to_json()), "output": None if failed else str(output)})
+        show_report(term, figures)
+        term.json({**json.loads(figures.to_json()), "output": None if failed else str(output)})
         if failed:
-            term.error(f"{why_missed(result.report, target)}, so {output} was not written")
+            where = f" in {export.runtime}, though not in TorchScript" if export else ""
+            term.error(f"{why_missed(figures, target)}{where}, so {output} was not written")
             raise typer.Exit(ExitCode.BELOW_THRESHOLD)
-        if chosen in (Format.exported, Format.onnx):
-            term.line("These figures are for the TorchScript form of the result.")
         term.line(f"Wrote {output} ({_text.size(output.stat().st_size)}).")
 
 
@@ -227,44 +254,7 @@ def _validation_sources(
     return [(methods.pop(), path)] if len(methods) == 1 else sources_of(module, path, None)
 
 
-def _check_destinations(written: list[Path | None], read: list[Path | None], force: bool) -> None:
-    sources = {os.path.realpath(path) for path in read if path}
-    seen = set()
-    for path in filter(None, written):
-        real = os.path.realpath(path)
-        if real in sources:
-            raise QuantizationError(f"{path} is also read by this command: write to another file")
-        if real in seen:
-            raise QuantizationError(f"{path} is named for two outputs")
-        seen.add(real)
-        check_destination(path, force=force)
-
-
 def _report_text(report: Report, suffix: str, title: str) -> str:
     if suffix in (".html", ".htm"):
         return render(report, title)
     return report.to_json() if suffix == ".json" else str(report)
-
-
-def _write_ondevice(
-    term: Terminal,
-    module: ScriptModule,
-    extra_files: dict[str, bytes],
-    mode: Mode,
-    samples: Inputs | None,
-    output: Path,
-    force: bool,
-) -> None:
-    # The device calibrates on its own data, and every bundled input makes the file larger.
-    examples = list(itertools.islice(samples, _BUNDLED_INPUTS)) if samples else None
-    kind: Literal["static", "dynamic"] = "static" if mode is Mode.static else "dynamic"
-    own = [name for name in public_methods(module._c) if "." not in name]
-    prepared = ondevice.prepare(
-        module, None, "forward" if "forward" in own or not own else own, mode=kind, example_inputs=examples
-    )
-    with staged(output, force=force) as temporary:
-        write_mobile(prepared, temporary, extra_files)
-    methods = prepared._c._method_names()
-    term.json({"output": str(output), "mode": kind, "methods": methods})
-    term.line(f"Wrote {output} ({_text.size(output.stat().st_size)}), ready for {kind} quantization.")
-    term.line(f"Methods: {', '.join(methods)}")

@@ -15,11 +15,13 @@ from torch.utils._pytree import tree_map_only
 from jitquant._base.calls import find_method
 from jitquant._base.errors import QuantizationError
 from jitquant._base.state import attributes
+from jitquant._base.weights import constant_tensors
 from jitquant._files.archive import TensorSpec
-from jitquant.cli._arrays import natural_order
+from jitquant.cli._folders import natural_order
 
 Arguments = tuple[Any, ...]
 _SCALARS = {"IntType": int, "FloatType": float, "BoolType": bool, "StringType": str, "NumberType": None}
+_WIDEST_IN_TORCH = {"g": np.float64, "G": np.complex128}  # for NumPy's long doubles
 
 
 def is_array(value: object) -> bool:
@@ -30,13 +32,18 @@ def map_arrays(function: Callable[[Any], Any], value: Any) -> Any:
     return tree_map_only((Tensor, np.ndarray), function, value)
 
 
-def describe(arguments: Sequence[Any]) -> str:
+def outline(arguments: Sequence[Any]) -> str:
     """Such as "float32[1, 3], 16000"."""
 
     def spec(array: Any) -> TensorSpec:
         return TensorSpec(str(array.dtype).removeprefix("torch."), tuple(array.shape))
 
-    text = ", ".join(repr(map_arrays(spec, value)) for value in arguments)
+    return ", ".join(repr(map_arrays(spec, value)) for value in arguments)
+
+
+def describe(arguments: Sequence[Any]) -> str:
+    """The outline, short enough for a message."""
+    text = outline(arguments)
     return text if len(text) <= 200 else text[:200] + "..."
 
 
@@ -124,7 +131,8 @@ class Signature:
         if isinstance(array, np.ndarray):
             if array.dtype.kind not in "biufc":
                 raise QuantizationError(f"holds an array of {array.dtype}, not of numbers")
-            array = torch.from_numpy(np.array(array, array.dtype.newbyteorder("="), order="C"))
+            dtype = _WIDEST_IN_TORCH.get(array.dtype.char, array.dtype.newbyteorder("="))
+            array = torch.from_numpy(np.array(array, dtype, order="C"))
         tensor: Tensor = array.detach()
         if tensor.is_floating_point():
             if len(self._floats) == 1:
@@ -191,14 +199,7 @@ def _weight_dtypes(module: ScriptModule) -> set[torch.dtype]:
     """Those of the parameters or, if the module is frozen, of the matrices and kernels in its code."""
     weights = [slot.owner.getattr(slot.name) for slot in attributes(module._c) if slot.is_parameter]
     if not weights:
-        graphs = (module._c._get_method(name).graph for name in module._c._method_names())
-        constants = (node for graph in graphs for node in graph.findAllNodes("prim::Constant"))
-        tensors = (
-            node.t("value")
-            for node in constants
-            if node.hasAttribute("value") and node.kindOf("value") == "t"
-        )
-        weights = [tensor for tensor in tensors if tensor.ndim > 1]
+        weights = [tensor for tensor in constant_tensors(module._c) if tensor.ndim > 1]
     return {w.dtype for w in weights if isinstance(w, Tensor) and w.is_floating_point()}
 
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import json
 import logging
-import os
 import signal
 import sys
 import traceback
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from enum import IntEnum
 from typing import TextIO
 
@@ -22,7 +21,7 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
-from jitquant._base.errors import QuantizationError
+from jitquant._base.errors import QuantizationError, gist, lack_of_memory
 from jitquant._base.notes import no_deprecation_warnings
 from jitquant._reports.text import printable
 
@@ -108,7 +107,8 @@ class Terminal(logging.Handler):
 @contextmanager
 def terminal(as_json: bool) -> Iterator[Terminal]:
     """Runs a command's body, and turns whatever ends it into one message and an exit code."""
-    with _private_stdout() as stdout, no_deprecation_warnings():
+    stdout = sys.stdout
+    with redirect_stdout(sys.stderr), no_deprecation_warnings():
         # torch says once that quantized tensors are deprecated. From C++ that would bypass the filter.
         torch.quantize_per_tensor(torch.zeros(1), 1.0, 0, torch.quint8)
         term = Terminal(stdout, as_json)
@@ -121,16 +121,13 @@ def terminal(as_json: bool) -> Iterator[Terminal]:
         try:
             yield term
             return
-        except (typer.Exit, typer.BadParameter, BrokenPipeError):
+        except (typer.Exit, typer.BadParameter):
             raise
-        except (QuantizationError, OSError) as error:
-            code, message = ExitCode.BAD_INPUT, str(error)
         except KeyboardInterrupt:
             code, message = ExitCode.INTERRUPTED, "interrupted"
         except Exception as error:
             term.end_progress()
-            traceback.print_exc()
-            code, message = ExitCode.BUG, f"a bug in jitquant: {error!r}"
+            code, message = _diagnose(error)
         finally:
             term.end_progress()
             log.removeHandler(term)
@@ -139,14 +136,10 @@ def terminal(as_json: bool) -> Iterator[Terminal]:
         raise typer.Exit(code)
 
 
-@contextmanager
-def _private_stdout() -> Iterator[TextIO]:
-    """Sends everyone else's stdout to stderr: models and exporters print, from Python and from C++."""
-    sys.stdout.flush()
-    with open(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace") as stdout:
-        os.dup2(2, 1)
-        try:
-            yield stdout
-        finally:
-            sys.stdout.flush()
-            os.dup2(stdout.fileno(), 1)
+def _diagnose(error: Exception) -> tuple[ExitCode, str]:
+    if lack_of_memory(error):
+        return ExitCode.BAD_INPUT, f"out of memory: {gist(error)}"
+    if isinstance(error, QuantizationError | OSError):
+        return ExitCode.BAD_INPUT, str(error)
+    traceback.print_exception(error)
+    return ExitCode.BUG, f"a bug in jitquant: {error!r}"

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from cli_support import ConvNet, fails, jitquant, mlp, save
+from cli_support import fails, jitquant, mlp, save
 from support import sqnr
 from torch import Tensor, nn
 from torch.jit.mobile import _export_operator_list, _load_for_lite_interpreter
@@ -81,6 +81,32 @@ def test_skip_mode_and_engine(convnet):
 def test_min_sqnr_returns_layers_to_float(convnet):
     unchecked = jitquant(*QUANTIZE, "--min-sqnr", "off", "--json").json["sqnr"]
     assert jitquant(*QUANTIZE, "--force", "--min-sqnr", unchecked + 6, "--json").json["sqnr"] >= unchecked + 6
+
+
+def test_min_sqnr_means_the_same_however_it_is_written(convnet):
+    for decibels in ("12", "12.0"):
+        assert "needs --inputs" in fails(*QUANTIZE[:4], "--min-sqnr", decibels)
+        assert "do not apply" in fails(*QUANTIZE, "--format", "ondevice", "--min-sqnr", decibels)
+
+
+def test_threads(convnet):
+    most = min(os.cpu_count(), 2)
+    assert jitquant(*QUANTIZE, "--threads", most, "--json").json["threads"] == most
+    assert jitquant(*COMPARE, "--threads", most, "--json").json["threads"] == most
+
+
+def test_paths_that_are_not_utf8(convnet):
+    folder = Path(os.fsdecode(b"mod\xe8les"))
+    folder.mkdir()
+    model = Path("model.pt").rename(folder / f"{folder}.pt")
+    (folder / "in").mkdir()
+    Path("images.npy").rename(folder / "in" / "1.npy")
+    torch.save(convnet[1][:1], "2.pt")
+    Path("2.pt").rename(folder / "in" / "2.pt")
+    for name in ("out.pt", "out.ptl"):
+        flags = ("--inputs", folder / "in", "--report", folder / f"{name}.html", "--json")
+        assert "2 of 2" in jitquant("quantize", model, "-o", folder / name, *flags).json["measured_on"]
+    assert jitquant("inspect", folder / "out.pt", "--json").json["quantized"]
 
 
 def test_unreachable_min_sqnr_writes_only_the_report(convnet):
@@ -156,33 +182,6 @@ def test_ondevice():
     lite.run_method("observe_forward", x)
     lite.run_method("quantize_forward", x)
     assert 20 < sqnr(model(x), lite.run_method("quantized_forward", x)) < 80
-
-
-def test_exported_program(convnet):
-    pytest.importorskip("torchao")
-    _, images = convnet
-    model = save(ConvNet(), extra_files={"labels": "cat"})
-    run = jitquant("quantize", "model.pt", "-o", "out.pt2", "--inputs", "images.npy", "--json")
-    assert run.json["output"] == "out.pt2"
-    extra = {"labels": ""}
-    program = torch.export.load("out.pt2", extra_files=extra)
-    assert "dequantize" in str(program.graph)
-    assert sqnr(model(images[:1]), program.module()(images[:1])) > 20
-    assert extra == {"labels": "cat"}
-
-
-def test_onnx(convnet):
-    onnxruntime = pytest.importorskip("onnxruntime")
-    _, images = convnet
-    model = save(ConvNet(), extra_files={"labels": "cat", "blob": b"\xff"})
-    run = jitquant("quantize", "model.pt", "-o", "out.onnx", "--inputs", "images.npy", "--json")
-    assert run.json["output"] == "out.onnx"
-    assert "blob is left out" in run.err
-    session = onnxruntime.InferenceSession("out.onnx")
-    (got,) = session.run(None, {session.get_inputs()[0].name: images[:1].numpy()})
-    assert sqnr(model(images[:1]), torch.from_numpy(got)) > 20
-    assert session.get_modelmeta().custom_metadata_map["labels"] == "cat"
-    assert "needs --inputs" in fails("quantize", "model.pt", "-o", "other.onnx")
 
 
 def test_html_report(convnet):

@@ -77,6 +77,8 @@ def write(name, content):
 IMAGE_FILES = {
     "batch.npy": X.numpy(),
     "float64.npy": X.double().numpy(),
+    "long-double.npy": X.numpy().astype(np.longdouble),
+    "sparse.pt": X.to_sparse(),
     "big-endian-fortran.npy": np.asfortranarray(X.numpy().astype(">f8")),
     "stacked.npy": X[:, None].numpy(),
     "données d'été/mes images.NPY": X.numpy(),
@@ -126,8 +128,24 @@ def test_folder_of_mixed_files():
     write("a b/cats/3.npz", {"image": X[2:3]})
     write("a b/4.safetensors", {"image": X[3:]})
     Path("a b/README.txt").write_text("not an input")
+    Path("a b/preview.png").write_text("nor is this, without flags for images")
     Path("a b/._1.npy").write_text("what macOS leaves on a foreign disk")
     assert_read(Image, [X], "a b")
+
+
+def test_linked_subfolders_are_read_once():
+    write("in/1.npy", X[:1])
+    write("elsewhere/2.npy", X[1:2])
+    os.symlink("../elsewhere", "in/more")
+    os.symlink("../in", "elsewhere/back")
+    assert_read(Image, [X[:2]], "in", calls=2)
+
+
+def test_a_pt_file_that_was_zipped_again():
+    with zipfile.ZipFile(write("plain.pt", X)) as plain, zipfile.ZipFile("x.pt", "w") as packed:
+        for name in plain.namelist():
+            packed.writestr(name, plain.read(name), zipfile.ZIP_DEFLATED)
+    assert_read(Image, [X], "x.pt")
 
 
 def test_files_are_read_in_natural_order():
@@ -225,6 +243,13 @@ def test_bad_file_among_good_ones_is_named(convnet, command):
         ("x.npz", {"image": np.array([X.numpy(), None], object)}, "pickled Python objects"),
         ("x.csv", None, "expected a .npy"),
         ("x.pt", "text", "rejects"),
+        ("x.pt", X.to("meta"), "has no values"),
+        ("x.pt", torch.nested.nested_tensor([X[0], X[1, :2]]), "nested tensor"),
+        (
+            "x.pt",
+            torch.zeros(2, 3, dtype=torch.uint8).view(torch.float4_e2m1fn_x2),
+            "cannot be made",
+        ),
     ],
 )
 def test_unusable_content(convnet, name, content, message):
@@ -246,7 +271,7 @@ def test_array_that_claims_an_absurd_shape(convnet):
 
 def test_missing_inputs(convnet):
     os.mkdir("photos")
-    Path("photos/cat.jpg").touch()
+    Path("photos/cat.txt").touch()
     assert "no inputs in photos" in fails(*QUANTIZE, "photos")
     assert "No such file" in fails(*QUANTIZE, "nowhere")
     assert "is a TorchScript model" in fails(*QUANTIZE, "model.pt")

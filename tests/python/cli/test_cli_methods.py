@@ -120,6 +120,12 @@ def test_too_few_labels(classifier):
     assert "30" in fails("quantize", "model.pt", "-o", "out.pt", "--inputs", "x.npy", "--labels", "y.npy")
 
 
+def test_a_label_that_is_no_number_is_named(classifier):
+    Path("y.csv").write_text("label\n3\nn/a\n")
+    message = fails("quantize", "model.pt", "-o", "out.pt", "--inputs", "x.npy", "--labels", "y.csv")
+    assert "line 3 of y.csv has 'n/a'" in message
+
+
 def test_validation_and_the_page(classifier, rows):
     np.save("held.npy", rows[:7].numpy())
     given = ("--inputs", "x.npy", "--validation", "held.npy", "--report", "report.html")

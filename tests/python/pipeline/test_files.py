@@ -1,5 +1,6 @@
 """What the saved file holds."""
 
+import os
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ from support import assert_identical, batches, chain, kinds, reloaded, script
 from torch import nn
 
 import jitquant
+from jitquant._files.models import load_model
 from pipeline.tools import compiled, dynamic, either, records, static, tensor_bytes, tracks
 
 MODES = pytest.mark.parametrize("mode", ["static", "dynamic"])
@@ -96,6 +98,22 @@ def test_nothing_is_packed_or_observed_at_run_time(mode):
 def test_report_survives_a_save():
     quantized = dynamic(chain(wide(), nn.LayerNorm(128)))
     assert jitquant.explain(reloaded(quantized)) == jitquant.explain(quantized)
+
+
+def test_explain_reads_a_file(tmp_path):
+    quantized = dynamic(chain(wide()))
+    quantized.save(tmp_path / "model.pt")
+    for path in (tmp_path / "model.pt", str(tmp_path / "model.pt")):
+        assert jitquant.explain(path) == jitquant.explain(quantized)
+
+
+def test_file_that_was_saved_under_a_name_that_is_not_utf8(tmp_path):
+    """The name goes into the archive, whose directory Python then cannot read."""
+    quantized, path = dynamic(chain(wide())), os.fsencode(tmp_path) + b"/caf\xe9.pt"
+    quantized._c.save(path, {"labels": "cat"})
+    module, extra_files = load_model(os.fsdecode(path))
+    assert jitquant.explain(module) == jitquant.explain(quantized)
+    assert extra_files == {"labels": b"cat"}
 
 
 def test_file_runs_in_torch_alone(tmp_path):

@@ -1,0 +1,192 @@
+"""Images and WAV files as inputs, and their subfolders as labels."""
+
+import wave
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+from cli_support import fails, jitquant, save
+from PIL import Image
+from torch import Tensor, nn
+
+from jitquant import QuantizationError
+from jitquant.cli._images import PRESETS, ImageDecoder
+from jitquant.cli._sounds import SoundDecoder
+
+COMPARE = ("compare", "model.pt", "model.pt", "--json", "--inputs")
+QUANTIZE = ("quantize", "model.pt", "-o", "out.pt", "--inputs")
+PLAIN = ("--mean", "0,0,0", "--std", "1,1,1")
+PIXELS = np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype="uint8")
+PHOTO, GREY = Image.fromarray(PIXELS), PIXELS[..., 0]
+SOUND = np.random.default_rng(0).integers(-(2**15), 2**15, 100, dtype="int16")
+
+
+def pixels_of(image, name="a.png", **options):
+    """What a model gets of the saved image, as bytes in Pillow's order."""
+    image.save(name, **options)
+    read = ImageDecoder(None, None, (0, 0, 0), (1 / 255,) * 3).read(Path(name))
+    return read[0].permute(1, 2, 0).round().numpy()
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.bmp", "a.tiff", "a.ppm", "a.webp"])
+def test_formats(name):
+    assert np.array_equal(pixels_of(PHOTO, name, lossless=True), PIXELS)
+
+
+def test_a_photo_taken_sideways():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    assert np.array_equal(pixels_of(PHOTO, "a.jpg", exif=exif), np.rot90(pixels_of(PHOTO, "b.jpg"), -1))
+
+
+@pytest.mark.parametrize(
+    ("image", "want"),
+    [
+        (Image.fromarray(GREY), np.dstack([GREY] * 3)),
+        (Image.fromarray(GREY.astype("uint16") * 257), np.dstack([GREY] * 3)),
+        (PHOTO.quantize(), PIXELS),
+        (PHOTO.convert("RGBA"), PIXELS),
+        (PHOTO.convert("CMYK"), PIXELS),
+        (Image.new("LA", (8, 6), (0, 51)), np.full((6, 8, 3), 204)),
+    ],
+    ids=["grey", "16 bits", "palette", "alpha", "CMYK", "translucent"],
+)
+def test_modes(image, want):
+    assert np.array_equal(pixels_of(image, "a.tiff" if image.mode == "CMYK" else "a.png"), want)
+
+
+def test_a_transparent_colour_of_a_palette_is_white():
+    assert (pixels_of(Image.new("P", (2, 2)), "a.gif", transparency=0) == 255).all()
+
+
+def test_the_imagenet_preset():
+    pixels = np.random.default_rng(0).integers(256, size=(300, 451, 3), dtype="uint8")
+    Image.fromarray(pixels).save("a.bmp")
+    whole = torch.tensor(pixels).permute(2, 0, 1)[None] / 255
+    resized = nn.functional.interpolate(whole, (256, 384), mode="bilinear", antialias=True)
+    mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+    want = (resized[..., 16:240, 80:304] - mean) / std
+    torch.testing.assert_close(PRESETS["imagenet"].read(Path("a.bmp")), want, atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("write", "cause"),
+    [
+        (lambda path: path.write_text("<html>Not found</html>"), "is not an image"),
+        (lambda path: PHOTO.save(path) or path.write_bytes(path.read_bytes()[:100]), "truncated"),
+        (lambda path: PHOTO.convert("F").save(path, "TIFF"), "no known range"),
+        (PHOTO.save, "is 6x8, too small to crop to 7x7"),
+    ],
+)
+def test_bad_images(write, cause):
+    write(Path("a.png"))
+    with pytest.raises(QuantizationError, match=rf"a\.png.*{cause}"):
+        ImageDecoder(None, (7,), (0,), (1,)).read(Path("a.png"))
+
+
+@pytest.mark.parametrize(
+    ("container", "subtype", "channels"),
+    [("WAV", "PCM_16", 1), ("WAV", "PCM_24", 2), ("WAVEX", "PCM_32", 4), ("WAV", "FLOAT", 1)],
+)
+def test_wav_encodings(container, subtype, channels):
+    soundfile.write("a.wav", np.tile(SOUND[:, None] / 2**15, channels), 8000, subtype, format=container)
+    assert np.array_equal(SoundDecoder(8000, None).read(Path("a.wav")), SOUND[None] / 2**15)
+
+
+def write_wav(name, samples=SOUND):
+    Path(name).parent.mkdir(exist_ok=True)
+    with wave.open(name, "wb") as file:
+        file.setparams((1, 2, 8000, 0, "NONE", ""))
+        file.writeframes(samples.tobytes())
+    return Path(name)
+
+
+def test_windows_leave_out_the_rest_and_pad_a_short_file():
+    path = write_wav("a.wav")
+    assert np.array_equal(SoundDecoder(8000, 40).read(path) * 2**15, SOUND[:80].reshape(2, 40))
+    assert np.array_equal(SoundDecoder(8000, 120).read(path) * 2**15, [[*SOUND, *[0] * 20]])
+
+
+def test_bad_wav_files():
+    Path("text.wav").write_text("RIFF")
+    for path, cause in ((write_wav("empty.wav", SOUND[:0]), "no sound"), (Path("text.wav"), "not a valid")):
+        with pytest.raises(QuantizationError, match=f"{path} .*{cause}"):
+            SoundDecoder(8000, None).read(path)
+
+
+class Listener(nn.Module):
+    def forward(self, x: Tensor, sr: int) -> Tensor:
+        return x
+
+
+def test_a_folder_of_wav_files():
+    save(Listener())
+    write_wav("clips/a.wav"), write_wav("clips/B.WAV")
+    run = jitquant(*COMPARE, "clips", "--sample-rate", 8000, "--window", 50)
+    assert run.json["calls"] == 4
+    assert "8000 Hz" in run.err and "float32[1, 50], 8000" in run.err
+    assert "pass --sample-rate" in fails(*QUANTIZE, "clips")
+    assert "8000 Hz, but --sample-rate is 16000" in fails(*QUANTIZE, "clips", "--sample-rate", 16000)
+
+
+def photos(*subfolders):
+    """A model that names the strongest channel, and two photos of each colour. One is filed wrongly."""
+    head = nn.Conv2d(3, 3, 1, bias=False)
+    nn.init.dirac_(head.weight)
+    save(nn.Sequential(head, nn.AdaptiveAvgPool2d(1), nn.Flatten()))
+    for name, colour in zip(subfolders, ("red", "lime", "blue"), strict=False):
+        Path("photos", name).mkdir(parents=True)
+        Image.new("RGB", (8, 6), colour).save(f"photos/{name}/1.JPG")
+        Image.new("RGB", (6, 9), "lime" if colour == "red" else colour).save(f"photos/{name}/2.png")
+
+
+@pytest.mark.parametrize("names", [("Zebra", "ant", "bee"), ("0", "1", "02")])
+def test_subfolders_give_labels(names):
+    photos(*names)
+    Path("photos/notes.txt").touch()
+    made = jitquant(*QUANTIZE, "photos", "--preset", "imagenet", "--size", "4x5", "--crop", 4, "--json")
+    assert made.json["float_top1"] == made.json["quantized_top1"] == 5 / 6
+    for printed in ("resized to 4x5", "mean 0.485,0.456,0.406", "float32[1, 3, 4, 4]", "not notes.txt"):
+        assert printed in made.err
+
+
+def test_batches_of_images_keep_their_labels():
+    photos("a", "b", "c")
+    run = jitquant(*COMPARE, "photos", *PLAIN, "--crop", 6, "--batch-size", 4)
+    assert (run.json["calls"], run.json["float_top1"]) == (1, 3 / 4)
+    assert "do not fill a batch" in run.err
+    assert "pass --crop" in fails(*QUANTIZE, "photos", *PLAIN, "--batch-size", 4)
+
+
+@pytest.mark.parametrize(("names", "cause"), [(("a", "b"), "has 3 classes"), (("1", "2", "3"), "end at 2")])
+def test_subfolders_that_cannot_be_the_classes_give_no_labels(names, cause):
+    photos(*names)
+    run = jitquant(*COMPARE, "photos", *PLAIN)
+    assert run.json["float_top1"] is None and cause in run.err
+
+
+def test_a_file_of_labels_comes_before_subfolders():
+    photos("a", "b", "c")
+    Path("y.txt").write_text("0 1 1 1 2 2")
+    assert jitquant(*COMPARE, "photos", *PLAIN, "--labels", "y.txt").json["float_top1"] == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ((), "pass --preset imagenet"),
+        (("--size", "8"), "need both --mean and --std"),
+        (("--preset", "imagenet", "--mean", "123.7,116.3,103.5"), "by 255"),
+        (("--preset", "imagenet", "--mean", "0.5"), "must both have three values"),
+        (("--preset", "imagenet", "--size", "8,8"), "480x640"),
+        (("--mean", "0,5", "--std", "1"), "takes three numbers"),
+        (("--mean", "0", "--std", "0"), "cannot be 0"),
+        (("--mean", "0", "--std", "1/255"), "float32[1, 1, 6, 8], which the model rejects"),
+        ((*PLAIN, "--sample-rate", "8000"), "flags for WAV files, but the inputs have none"),
+    ],
+)
+def test_preprocessing_is_never_guessed(flags, cause):
+    photos("a")
+    assert cause in fails(*QUANTIZE, "photos", *flags)
