@@ -14,6 +14,7 @@ from torch.jit import ScriptModule
 from torch.utils._pytree import tree_leaves_with_path
 
 _OPAQUE_CALLS = ("prim::CallMethod", "prim::CallFunction", "prim::PythonOp", "prim::fork", "prim::awaitable")
+_REPORT = "_jitquant_report"  # it is long, and no method touches it
 _schema = functools.cache(torch._C.parse_schema)
 
 
@@ -38,7 +39,11 @@ def preserved(module: ScriptModule) -> Iterator[ScriptModule]:
     """Yields the module to run. Afterwards `module`, and torch's random state, are as they were."""
     with torch.random.fork_rng(devices=[]):
         try:
-            slots = [(slot, slot.owner.getattr(slot.name)) for slot in attributes(module._c)]
+            slots = [
+                (slot, slot.owner.getattr(slot.name))
+                for slot in attributes(module._c)
+                if slot.name != _REPORT
+            ]
         except RuntimeError:
             slots = None
         if slots is None:
@@ -46,7 +51,7 @@ def preserved(module: ScriptModule) -> Iterator[ScriptModule]:
             yield copy.deepcopy(module)
             return
 
-        weights_are_safe = not _may_write_attributes(module)
+        weights_are_safe = any(slot.is_parameter for slot, _ in slots) and not _may_write_attributes(module)
         tensors = {
             id(leaf): (leaf, leaf.detach(), leaf.detach().clone())
             for slot, value in slots
