@@ -47,6 +47,9 @@ def _refuse_what_would_be_lost(program: ExportedProgram) -> None:
     for node in all_nodes(program.graph_module):
         if arguments(node).get("divisor_override") is not None:
             raise QuantizationError(f"'{node.name}' has a divisor_override, which ONNX pools lack")
+        factors = [arguments(node).get(name) for name in ("scales", "scales_d", "scales_h", "scales_w")]
+        if any(isinstance(factor, float) and not factor.is_integer() for factor in factors):
+            raise QuantizationError(f"'{node.name}' resizes by both a size and a fraction; ONNX takes one")
 
 
 def _translate(program: ExportedProgram, *, optimize: bool) -> onnx.ModelProto:
