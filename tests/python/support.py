@@ -12,6 +12,7 @@ import pytest
 import torch
 from torch import Tensor, nn
 from torch.ao import quantization as aq
+from torch.utils._pytree import tree_map_only
 
 # Comparing results
 
@@ -69,7 +70,9 @@ def run(model, inputs, methods=("forward",)):
         for method in methods:
             mine = copy.deepcopy(args)
             call = model if method == "forward" else getattr(model, method)  # with the hooks
-            results[f"{method}#{i}"] = copy.deepcopy(call(*mine))
+            # Scripted modules of one class share an executor. If another test's module first ran it with
+            # gradients on, its results have a grad_fn even here, and such a tensor cannot be deep-copied.
+            results[f"{method}#{i}"] = copy.deepcopy(tree_map_only(Tensor, Tensor.detach, call(*mine)))
             results[f"{method}#{i} args"] = mine
     return results
 
