@@ -4,19 +4,12 @@
 #include <c10/core/impl/COW.h>
 
 #include "ir/copy.h"
+#include "ir/outline.h"
 
 namespace jitquant {
 namespace {
 
 using Unit = torch::jit::CompilationUnit;
-
-bool isScriptClass(const TypePtr& type) {
-  if (const auto classType = type->cast<c10::ClassType>()) {
-    return !classType->name()->qualifiedName().starts_with("__torch__.torch.classes.");
-  }
-  return type->kind() == c10::TypeKind::FunctionType ||
-         std::ranges::any_of(type->containedTypes(), isScriptClass);
-}
 
 // A large table that stays in float would otherwise be in memory twice, until its source is dropped.
 at::Tensor copyOnWriteIfLarge(const at::Tensor& tensor) {
@@ -50,6 +43,7 @@ class Assembler {
     if (options_.keepTree) keepAll(program_.source);
     for (const std::string& path : options_.extraAttributes) keepPath(program_.source, path);
     if (options_.keepConstants) keepConstants();
+    std::vector<Graph*> graphs;
     for (Method& method : program_.methods) {
       const Module source = *findSubmodule(program_.source, method.owner);
       if (!method.owner.empty() && !keepChain(method.owner)) continue;  // a whole module has its own methods
@@ -58,7 +52,10 @@ class Assembler {
       if (!method.owner.empty()) takeOwner(*method.graph, method.owner, owner);
       // One instance can stand at several paths.
       if (method.kind != Method::Kind::Plain || !owner.find_method(method.name)) addMethod(owner, method);
+      graphs.push_back(method.graph.get());
     }
+    // A module with its whole tree is one that passes will read again.
+    if (!options_.keepTree) outlineBranches(graphs, *unit_);
     return root;
   }
 
