@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from torch.jit import ScriptModule
+from torch.jit._fuser import optimized_execution
 
 from jitquant._base.notes import Notes
 from jitquant._judging.judge import Judge, Verdict
@@ -26,7 +27,7 @@ _GROSS_NOISE = 5e-3  # 23 dB below a layer's signal
 _TOO_SENSITIVE = "it is too sensitive: the accuracy target needs it in float"
 # Effort follows from shapes, so that the same model and inputs always give the same file.
 _RANKING_WORK, _LEAST_RUNS, _MOST_RUNS = 4e11, 16, 64
-_LARGE_BYTES, _ATTEMPTS_IF_LARGE, _ATTEMPTS = 100e6, 4, 10
+_LARGE_BYTES, _MANY_LAYERS, _ATTEMPTS_IF_LARGE, _ATTEMPTS = 100e6, 1000, 4, 10
 _RUNS_PER_ATTEMPT = 6  # what an attempt costs, for the progress bar
 
 
@@ -65,9 +66,8 @@ class Search:
         if self._is_late():
             return first
 
-        attempts = (
-            _ATTEMPTS_IF_LARGE if sum(unit.rungs[-1].size for unit in units) > _LARGE_BYTES else _ATTEMPTS
-        )
+        is_large = len(units) >= _MANY_LAYERS or sum(unit.rungs[-1].size for unit in units) > _LARGE_BYTES
+        attempts = _ATTEMPTS_IF_LARGE if is_large else _ATTEMPTS
         runs = max(_LEAST_RUNS, min(_MOST_RUNS, int(_RANKING_WORK / max(probe.work, 1))))
         self._progress.plan(runs + (attempts + 2) * _RUNS_PER_ATTEMPT)
         self._progress.advance(0, f"The target needs more accuracy ({first.verdict})")
@@ -84,7 +84,11 @@ class Search:
         self._progress.plan((attempts + 2) * _RUNS_PER_ATTEMPT)
         for precision in ("per_row", "weight_only"):
             self._measure_errors_at(precision, units)
-        return self._descend(first, _best_bargains(units, self._harms, self._errors), attempts)
+        # Optimizing an attempt takes longer than judging it. The best one is made anew, since a module
+        # that first ran without optimization keeps its calls; see csrc/ir/execution.h.
+        with optimized_execution(False):
+            best = self._descend(first, _best_bargains(units, self._harms, self._errors), attempts)
+        return best if best is first else replace(best, module=self._job.convert(best.choices))
 
     def layers(self, outcome: Outcome) -> list[Layer]:
         """With each one's own error and, if it stepped down, what staying would have cost."""
