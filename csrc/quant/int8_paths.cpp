@@ -3,6 +3,16 @@
 #include "ops/table.h"
 
 namespace jitquant {
+namespace {
+
+bool alwaysRaises(Block* block) {
+  return std::any_of(block->nodes().begin(), block->nodes().end(), [](Node* node) {
+    return node->kind() == prim::RaiseException ||
+           (node->kind() == prim::If && std::ranges::all_of(node->blocks(), alwaysRaises));
+  });
+}
+
+}  // namespace
 
 Value* int8Of(Value* value, const Aliasing& aliasing) {
   Value* quantized = aliasing.isPinned(value) || tripleChoice(value) ? nullptr : dequantizedFrom(value);
@@ -20,7 +30,9 @@ std::vector<Use> int8Returns(Value* output, const Aliasing& aliasing) {
   if (!isTensor(output) || aliasing.isPinned(output)) return returns;
   for (Block* arm : output->node()->blocks()) {
     const Use use(arm->return_node(), output->offset());
-    if (valueOf(use)->node()->kind() == prim::Uninitialized) continue;
+    // After an early return it is the code that follows which leaves the value unread, and dequantize would
+    // not.
+    if (valueOf(use)->node()->kind() == prim::Uninitialized && alwaysRaises(arm)) continue;
     if (!int8Of(valueOf(use), aliasing)) return {};
     returns.push_back(use);
   }
