@@ -48,6 +48,13 @@ def f(q: Tensor, kt: Tensor, v: Tensor, bias: Optional[Tensor], scale: float) ->
     return result
 )";
 
+// masked_fill replaces a hidden score, where the kernel adds to it, and so lets NaN or Inf in a hidden key
+// through.
+constexpr const char* kStands = R"(
+def f(fits: bool, result: Tensor) -> bool:
+    return fits and not bool(result.sum().isnan())
+)";
+
 struct Attention {
   std::vector<Node*> steps;  // from the last product back to the first
   std::vector<Node*> scalings;
@@ -143,10 +150,14 @@ void fuse(const Attention& attention, bool needsContiguous, StaticValues& static
     Node* both = builder.script(kBias, {fits, attention.mask, attention.maskHides, query, key})->node();
     std::tie(fits, bias) = std::pair(both->input(0), both->input(1));
   }
-  builder.bypass({attention.steps.rbegin(), attention.steps.rend()}, fits, [&](Builder& arm) {
+  const Builder::Arm kernel = [&](Builder& arm) {
     Value* result = arm.script(kKernel, {query, key, value, bias, scaleOf(arm, attention, statics)});
     return needsContiguous ? arm.contiguous(result) : result;
-  });
+  };
+  const std::vector<Node*> steps(attention.steps.rbegin(), attention.steps.rend());
+  if (!attention.maskHides) return builder.bypass(steps, fits, kernel);
+  Value* tried = builder.select(fits, kernel, [&](Builder&) { return query; });
+  builder.bypass(steps, builder.script(kStands, {fits, tried}), [&](Builder&) { return tried; });
 }
 
 }  // namespace
