@@ -51,8 +51,7 @@ Reason guardWeightPair(Node* node, Value* weight, const KernelFit& fit, StaticVa
   if (!quantize) return exceedsKernelLimits(node, formatOf(Precision::Float16), fit.engine, statics);
   const auto conv = convOf(node, statics);
   if (conv && !conv->paddingMode.empty()) return "its padding is a string";
-  if (conv && fit.reachesAnyKernel &&
-      (reachesDirectKernel(*conv) || reachesFaultyOneDnnKernel(*conv, fit.engine))) {
+  if (conv && fit.reachesAnyKernel && (reachesDirectKernel(*conv) || mayReachFaultyOneDnnKernel(*conv))) {
     return "its kernel would give wrong numbers";
   }
   const bool perChannel = is(quantize, "aten::quantize_per_channel");

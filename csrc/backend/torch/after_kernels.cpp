@@ -2,6 +2,7 @@
 
 #include "analysis/aliasing.h"
 #include "ir/marks.h"
+#include "ops/table.h"
 #include "ops/traits.h"
 
 namespace jitquant {
@@ -19,12 +20,12 @@ bool isConv1d(const Node* node) {
   return isAnyOf(node, {"quantized::conv1d", "quantized::conv1d_relu"});
 }
 
-// A check for the batch dimension may stand before the kernel.
+// Checks of its shape may stand before the kernel.
 bool goesToConv1d(Value* value) {
   return std::ranges::all_of(value->uses(), [](const Use& use) {
     if (Value* output = branchOutputOf(use)) return goesToConv1d(output);
     if (is(use.user, "aten::unsqueeze")) return goesToConv1d(use.user->output());
-    return isConv1d(use.user) || is(use.user, "aten::dim");
+    return isConv1d(use.user) || hasRule(use.user, Rule::Metadata);
   });
 }
 

@@ -1,5 +1,7 @@
 #include "backend/torch/batch.h"
 
+#include "ops/table.h"
+
 namespace jitquant {
 namespace {
 
@@ -15,8 +17,8 @@ Value* operandOf(Value* checked) {
 
 Value* BatchChecks::around(Builder& builder, Value* input, int64_t rank,
                            const std::function<Value*(Value*)>& kernel) {
-  Value* unbatched = builder.call("aten::lt", {builder.call("aten::dim", {input}, c10::IntType::get()), rank},
-                                  c10::BoolType::get());
+  Value* unbatched = builder.call(
+      "aten::eq", {builder.call("aten::dim", {input}, c10::IntType::get()), rank - 1}, c10::BoolType::get());
   const auto check = [&](Check::Action action, Value* value) {
     const char* source = action == Check::Action::Adds ? kAdd : kRemove;
     Value* result = builder.select(
@@ -26,6 +28,17 @@ Value* BatchChecks::around(Builder& builder, Value* input, int64_t rank,
     return result->setType(c10::TensorType::get());
   };
   return check(Check::Action::Removes, kernel(check(Check::Action::Adds, input)));
+}
+
+Value* BatchChecks::keepLeadingDims(Builder& builder, Value* result, Value* input) {
+  Value* leading = builder.script("def f(x: Tensor):\n    return x.size()[:-1]", {input});
+  Value* merged = builder.script("def f(y: Tensor, leading: List[int]):\n    return y.dim() <= len(leading)",
+                                 {result, leading});
+  Value* checked = builder.select(
+      merged, [&](Builder& arm) { return arm.call("aten::unflatten", {result, 0, leading}); },
+      [&](Builder&) { return result; });
+  byResult_.emplace(checked->unique(), Check{Check::Action::Reshapes, 2});
+  return checked;
 }
 
 const BatchChecks::Check* BatchChecks::checkThatMade(const Value* value, Check::Action action) const {
@@ -38,8 +51,12 @@ Value* BatchChecks::beforeAdding(Value* value) const {
 }
 
 Value* BatchChecks::beforeRemoval(Value* value) const {
-  Value* operand = checkThatMade(value, Check::Action::Removes) ? operandOf(value) : nullptr;
-  return operand && operand->uses().size() == 2 ? operand : value;  // one use in each arm
+  if (!checkThatMade(value, Check::Action::Removes) && !checkThatMade(value, Check::Action::Reshapes))
+    return value;
+  Value* operand = operandOf(value);
+  const auto readsData = [](const Use& use) { return !hasRule(use.user, Rule::Metadata); };
+  return std::ranges::count_if(operand->uses(), readsData) == 2 ? beforeRemoval(operand)
+                                                                : value;  // one in each arm
 }
 
 void BatchChecks::dropBetweenKernels(Graph& graph) const {

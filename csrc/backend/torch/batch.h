@@ -8,13 +8,17 @@ namespace jitquant {
 // The branches of one graph that add and remove that dimension.
 class BatchChecks {
  public:
-  // Runs `kernel` on `input`, with a leading dimension added and removed if it has fewer than `rank`.
+  // Runs `kernel` on `input`, with a leading dimension added and removed if it has one less than `rank`.
   Value* around(Builder& builder, Value* input, int64_t rank, const std::function<Value*(Value*)>& kernel);
+
+  // Gives the result of a linear kernel the leading dimensions of its input, which oneDNN merges if it is
+  // empty.
+  Value* keepLeadingDims(Builder& builder, Value* result, Value* input);
 
   // What went into the check that made `value`; or `value` itself, if no check before a kernel made it.
   Value* beforeAdding(Value* value) const;
 
-  // The kernel's own result, if `value` is what a check made of it and nothing else reads it.
+  // The kernel's own result, if `value` is what checks made of it and nothing else reads it.
   Value* beforeRemoval(Value* value) const;
 
   // Between two such kernels in a row, the dimension stays.
@@ -22,7 +26,7 @@ class BatchChecks {
 
  private:
   struct Check {
-    enum class Action { Adds, Removes } action;
+    enum class Action { Adds, Removes, Reshapes } action;
     int64_t rank;
   };
 

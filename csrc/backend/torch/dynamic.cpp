@@ -1,4 +1,5 @@
 // The kernels that take float activations: linear layers, recurrent layers and cells.
+#include "backend/torch/checks.h"
 #include "backend/torch/kernel_table.h"
 #include "backend/torch/kernels.h"
 #include "ir/marks.h"
@@ -35,6 +36,18 @@ Value* packRecurrent(Builder& builder, const PlacedOp& op, StaticValues& statics
   return builder.list(type, cells);
 }
 
+void checkRecurrentInputs(Builder& builder, const PlacedOp& op, StaticValues& statics) {
+  const auto widthOf = [&](size_t weight) { return statics.tensor(op.weights[weight].original)->size(1); };
+  const bool isCell = hasFamily(op.node, Family::Cell);
+  requireRank(builder, op.inputs[0], isCell || argument(op.node, "batch_sizes") ? 2 : 3);
+  requireWidth(builder, op.inputs[0], widthOf(0), statics);
+  Value* state = argument(op.node, "hx");
+  if (!isTensor(state)) state = builder.call("aten::__getitem__", {state, 0});
+  if (isCell) return requireStateOfCell(builder, op.inputs[0], state, widthOf(1));
+  requireRank(builder, state, 3);
+  requireWidth(builder, state, widthOf(1), statics);
+}
+
 }  // namespace
 
 Lowered lowerDynamic(Builder& builder, const PlacedOp& op, const LoweringContext& context) {
@@ -44,7 +57,7 @@ Lowered lowerDynamic(Builder& builder, const PlacedOp& op, const LoweringContext
   if (row.family == Family::Linear) {
     const std::string kernel = isInt8 ? "quantized::linear_dynamic" : "quantized::linear_dynamic_fp16";
     Value* packed = packLinear(builder, op.weights[0], ownCopy(builder, node->input(2), context.statics));
-    return {kernel, {runLinear(builder, op.inputs[0], context, [&](Value* input) {
+    return {kernel, {runLinear(builder, op, context, [&](Value* input) {
               return isInt8 ? builder.call(kernel, {input, packed, op.reducesRange})
                             : builder.call(kernel, {input, packed});
             })}};
@@ -53,6 +66,7 @@ Lowered lowerDynamic(Builder& builder, const PlacedOp& op, const LoweringContext
   const std::string kernel(kernelOf(row).name);
   std::vector<Operand> inputs(node->inputs().begin(), node->inputs().end());
   inputs[0] = op.inputs[0];
+  checkRecurrentInputs(builder, op, context.statics);
   if (row.family == Family::Cell) {
     for (size_t i = 0; i < op.weights.size(); ++i) {
       const size_t weight = row.weights[i];

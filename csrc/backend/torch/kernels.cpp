@@ -3,6 +3,8 @@
 #include <torch/custom_class.h>
 
 #include "backend/torch/bags.h"
+#include "backend/torch/checks.h"
+#include "backend/torch/fallback.h"
 #include "backend/torch/kernel_table.h"
 #include "backend/torch/transposed.h"
 #include "ir/marks.h"
@@ -13,38 +15,18 @@
 namespace jitquant {
 namespace {
 
-// qnnpack's add asserts that each input scale is within 2^-14 and 2^8 of the output scale.
-constexpr const char* kScalesFit = R"(
-def f(a: float, b: float, out: float) -> bool:
-    return (max(a, b) < 255.0 * out) & (min(a, b) * 16000.0 > out)
+// The kernels make their output like their first operand, so that one must have the output's shape.
+constexpr const char* kLargerFirst = R"(
+def f(a: Tensor, b: Tensor) -> Tuple[Tensor, Tensor]:
+    first, second = a, b
+    if a.size() != b.size():
+        whole = torch.broadcast_tensors([a, b])
+        if a.numel() < b.numel():
+            first, second = whole[1], a
+        else:
+            first = whole[0]
+    return first, second
 )";
-
-Value* scaleOf(Builder& builder, Value* quantized, StaticValues& statics) {
-  Node* origin = gridOrigin(quantized);
-  const bool isStatic = origin && statics.isStatic(origin->input(1));
-  return isStatic ? builder.reuse(origin->input(1)) : qparamsOfTensor(builder, quantized).scale;
-}
-
-// Empty if the kernel is always safe.
-Value* safeWhen(Builder& builder, const PlacedOp& op, const StaticCall& call, StaticValues& statics) {
-  const std::string_view kernel = kernelOf(*opOf(op.node)).name;
-  if (kernel == "quantized::hardswish") {  // qnnpack crashes on an empty tensor
-    return builder.script("def f(x: Tensor):\n    return x.numel() > 0", {op.inputs[0]});
-  }
-  if (kernel != "quantized::add") return nullptr;
-  Value* fits = builder.script(kScalesFit, {scaleOf(builder, op.inputs[0], statics),
-                                            scaleOf(builder, op.inputs[1], statics), call.scale});
-  return statics.number(fits) == 1 ? nullptr : fits;
-}
-
-Value* runInFloat(Builder& builder, const PlacedOp& op, const StaticCall& call) {
-  std::vector<Operand> inputs(op.node->inputs().begin(), op.node->inputs().end());
-  for (size_t i = 0; i < op.inputs.size(); ++i) inputs[i] = insertDequantize(builder, op.inputs[i]);
-  Value* result = builder.call(op.node->kind().toQualString(), inputs);
-  if (call.relu) result = builder.call("aten::relu", {result});
-  return insertQuantize(builder, result,
-                        {call.scale, call.zeroPoint, nullptr, builder.constant(at::kQUInt8)});
-}
 
 // Whether the nearby ops that made a tensor show that it has two dimensions or more.
 bool isSurelyBatched(Value* tensor) {
@@ -83,13 +65,12 @@ TypePtr packedType(const std::string& name) {
   return torch::getCustomClass("__torch__.torch.classes." + name);
 }
 
-Value* runLinear(Builder& builder, Value* input, const LoweringContext& context,
+Value* runLinear(Builder& builder, const PlacedOp& op, const LoweringContext& context,
                  const std::function<Value*(Value*)>& kernel) {
-  Value* result = isSurelyBatched(input) ? kernel(input) : context.checks.around(builder, input, 2, kernel);
-  if (context.engine != at::QEngine::ONEDNN) return result;
-  // It merges the leading dimensions of an empty input.
-  return builder.script("def f(y: Tensor, x: Tensor):\n    return y.view(x.size()[:-1] + [y.size(-1)])",
-                        {result, input});
+  Value* input = op.inputs[0];
+  requireWidth(builder, input, context.statics.tensor(op.weights[0].original)->size(1), context.statics);
+  const auto run = [&](Value* rows) { return context.checks.keepLeadingDims(builder, kernel(rows), rows); };
+  return isSurelyBatched(input) ? run(input) : context.checks.around(builder, input, 2, run);
 }
 
 Lowered lowerTable(Builder& builder, const PlacedOp& op, StaticValues& statics) {
@@ -102,6 +83,7 @@ Lowered lowerTable(Builder& builder, const PlacedOp& op, StaticValues& statics) 
                                          packedType("quantized.EmbeddingPackedParamsBase"));
   markPacking(packed);
   if (isBag) {
+    requireOffsets(builder, node->input(1), node->input(2));
     const BagCall call{node->input(1), node->input(2), node->input(6), node->input(7),
                        statics.number(node->input(4)) == 1};
     return {bagKernel(bits, rowwise), {insertBag(builder, bagKernel(bits, rowwise), packed, call)}};
@@ -151,9 +133,10 @@ Lowered lowerWeighted(Builder& builder, const PlacedOp& op, const StaticCall& ca
   markPacking(packed, context.packings.variantFor(op, call.scale, statics));
   const std::string kernel = name + (call.relu && fusesRelu ? "_relu" : "");
   const auto run = [&](Value* input) {
+    if (conv) requireFit(builder, input, *conv);
     return builder.call(kernel, {input, packed, call.scale, call.zeroPoint});
   };
-  Value* result = !conv           ? runLinear(builder, op.inputs[0], context, run)
+  Value* result = !conv           ? runLinear(builder, op, context, run)
                   : conv->batched ? run(op.inputs[0])
                                   : context.checks.around(builder, op.inputs[0], conv->dims + 2, run);
   if (conv && reachesDirectKernel(*conv))
@@ -170,6 +153,10 @@ Lowered lowerObserved(Builder& builder, const PlacedOp& op, const StaticCall& ca
   } else {
     std::ranges::copy(op.inputs, operands.begin());
   }
+  if (opOf(op.node)->inputs.size() == 2) {
+    Node* ordered = builder.script(kLargerFirst, {operands[0], operands[1]})->node();
+    std::ranges::copy(ordered->inputs(), operands.begin());
+  }
   const auto run = [&](Builder& here) {
     std::vector<Operand> inputs;
     for (int position : row.arguments) {
@@ -180,10 +167,7 @@ Lowered lowerObserved(Builder& builder, const PlacedOp& op, const StaticCall& ca
     }
     return here.call(kernel, inputs);
   };
-  Value* safe = safeWhen(builder, op, call, statics);
-  return {kernel,
-          {safe ? builder.select(safe, run, [&](Builder& arm) { return runInFloat(arm, op, call); })
-                : run(builder)}};
+  return {kernel, {withFloatFallback(builder, op, op.inputs, statics, run)}};
 }
 
 }  // namespace jitquant

@@ -18,7 +18,6 @@ class Packings {
 };
 
 struct LoweringContext {
-  at::QEngine engine;
   StaticValues& statics;
   Packings& packings;   // of the whole program
   BatchChecks& checks;  // of this graph
@@ -42,8 +41,8 @@ Lowered lowerWeighted(Builder& builder, const PlacedOp& op, const StaticCall& ca
                       const LoweringContext& context);
 Lowered lowerObserved(Builder& builder, const PlacedOp& op, const StaticCall& call, StaticValues& statics);
 
-// Runs a linear kernel on an input of any rank.
-Value* runLinear(Builder& builder, Value* input, const LoweringContext& context,
+// Runs the kernel of a linear layer on an input of any rank.
+Value* runLinear(Builder& builder, const PlacedOp& op, const LoweringContext& context,
                  const std::function<Value*(Value*)>& kernel);
 
 TypePtr packedType(const std::string& name);

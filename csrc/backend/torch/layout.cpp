@@ -2,6 +2,7 @@
 
 #include "ops/table.h"
 #include "ops/traits.h"
+#include "ops/upsampling.h"
 #include "quant/pairs.h"
 
 namespace jitquant {
@@ -94,7 +95,8 @@ bool codeSeesLayout(Graph& graph, const Aliasing& aliasing) {
 
 void protectViews(Graph& graph, const Aliasing& aliasing) {
   for (Node* node : allNodes(graph)) {
-    if (!hasTrait(node, Trait::NeedsStrides) || aliasing.isPinned(node->output())) continue;
+    const bool isView = hasTrait(node, Trait::NeedsStrides) && !aliasing.isPinned(node->output());
+    if (!isView && !mayUpsampleNearestByFraction(node)) continue;
     Node* source = node->input(0)->node();
     if (source == graph.param_node() ||
         isAnyOf(source, {"aten::contiguous", "aten::linear", "prim::GetAttr", "prim::Constant"}))

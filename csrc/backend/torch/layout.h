@@ -12,6 +12,7 @@ bool misreadsLayout(Node* op, Value* quantized, at::QEngine engine);
 bool codeSeesLayout(Graph& graph, const Aliasing& aliasing);
 
 //   view(y)      becomes      view(contiguous(y))
+// and likewise upsampling whose result could depend on the layout.
 void protectViews(Graph& graph, const Aliasing& aliasing);
 
 // If a kernel changes the layout: protects views, and if code sees it, makes each dequantized tensor

@@ -15,6 +15,10 @@ Reason limitConv(const Conv& conv, at::QEngine engine) {
     return "the qnnpack engine has no 3-D convolution that can be saved";
   if (conv.transposed && engine == at::QEngine::ONEDNN)
     return "the onednn engine computes some transposed convolutions wrongly";
+  for (size_t d = 0; !conv.transposed && d < conv.padding.size(); ++d) {
+    if (conv.window[d] == 1 && conv.padding[d] > 0 && conv.stride[d] > 1)
+      return "its window can miss the input altogether, which oneDNN computes wrongly";
+  }
   return std::nullopt;
 }
 
@@ -33,16 +37,14 @@ Reason limitBatchNorm(Node* node, StaticValues& statics) {
 }
 
 Reason limitPool(Node* node, at::QEngine engine, StaticValues& statics) {
-  Value* size = argument(node, "kernel_size");
-  if (engine != at::QEngine::QNNPACK || !size) return std::nullopt;
-  if (opOf(node)->spatialDims == 3) return "the qnnpack engine has no 3-D pooling";
-  const auto window = statics.ints(size);
-  if (!window || c10::multiply_integers(*window) == 1)
-    return "the qnnpack engine needs a window of several elements";
-  Value* countsPadding = argument(node, "count_include_pad");
-  if (countsPadding && statics.number(countsPadding) != 1)
-    return "the qnnpack engine always counts the padding";
-  return std::nullopt;
+  const int64_t dims = opOf(node)->spatialDims;
+  for (const char* name : {"kernel_size", "stride", "padding", "dilation"}) {
+    const auto list = argument(node, name) ? statics.ints(argument(node, name)) : std::nullopt;
+    if (list && !list->empty() && std::ssize(*list) != dims)
+      return "the int8 kernel needs a number for each dimension";
+  }
+  if (engine != at::QEngine::QNNPACK || !argument(node, "kernel_size")) return std::nullopt;
+  return dims == 3 ? "the qnnpack engine has no 3-D pooling" : whyPoolIsNotPortable(node, statics);
 }
 
 Reason limitFloat16(Node* node, at::QEngine engine, StaticValues& statics) {
@@ -59,6 +61,10 @@ Reason limitFloat16(Node* node, at::QEngine engine, StaticValues& statics) {
 
 Reason exceedsKernelLimits(Node* node, const Format& format, at::QEngine engine, StaticValues& statics) {
   if (format.weights == WeightFormat::Float16) return limitFloat16(node, engine, statics);
+  const bool choosesRanges =
+      format.activations == ActivationMode::Dynamic || format.activations == ActivationMode::PerRow;
+  if (choosesRanges && engine == at::QEngine::ONEDNN)
+    return "the onednn engine's dynamic kernel gives wrong numbers when threads share it";
   switch (const Op& op = *opOf(node); op.family) {
     case Family::Conv:
       return limitConv(*convOf(node, statics), engine);
@@ -73,6 +79,23 @@ Reason exceedsKernelLimits(Node* node, const Format& format, at::QEngine engine,
     default:
       return std::nullopt;
   }
+}
+
+Reason whyPoolIsNotPortable(Node* pool, StaticValues& statics) {
+  if (!argument(pool, "kernel_size")) return std::nullopt;
+  // The largest number of a list, if it is known; `absent` if the op has no such argument.
+  const auto largest = [&](const char* name, int64_t absent) -> std::optional<int64_t> {
+    const auto list = argument(pool, name) ? statics.ints(argument(pool, name)) : std::vector{absent};
+    return list && !list->empty() ? std::optional(std::ranges::max(*list)) : std::nullopt;
+  };
+  const auto window = largest("kernel_size", 1), dilation = largest("dilation", 1);
+  if (!window || !dilation) return "its window is not constant";
+  if (window == 1) return "the qnnpack engine needs a window of several elements";
+  if (largest("padding", 0) == 0) return std::nullopt;
+  if (dilation != 1) return "the qnnpack engine misplaces a dilated window in the padding";
+  Value* countsPadding = argument(pool, "count_include_pad");
+  return countsPadding && statics.number(countsPadding) != 1 ? "the qnnpack engine always counts the padding"
+                                                             : Reason();
 }
 
 bool isOpenClamp(Node* node, StaticValues& statics) {

@@ -1,5 +1,6 @@
 #include "backend/torch/lower.h"
 
+#include "backend/torch/fallback.h"
 #include "backend/torch/kernel_table.h"
 #include "ir/marks.h"
 
@@ -56,16 +57,18 @@ Lowered lowerScalar(Builder& builder, const PlacedOp& op, StaticValues& statics)
 }
 
 // These ops take a quantized tensor under their own names.
-Lowered lowerSameOp(Builder& builder, const PlacedOp& op, BatchChecks& checks) {
+Lowered lowerSameOp(Builder& builder, const PlacedOp& op, const LoweringContext& context) {
   const Op& row = *opOf(op.node);
   if (row.family == Family::Pad) return {"", {builder.script(kPad, {op.inputs[0], op.node->input(1)})}};
   const auto run = [&](Value* operand) {
-    std::vector<Operand> inputs(op.node->inputs().begin(), op.node->inputs().end());
-    inputs[0] = operand;
-    return builder.call(op.node->kind().toQualString(), inputs);
+    return withFloatFallback(builder, op, {operand}, context.statics, [&](Builder& here) {
+      std::vector<Value*> inputs = op.node->inputs().vec();
+      inputs[0] = operand;
+      return here.repeat(op.node, inputs)->output();
+    });
   };
   if (row.family == Family::Pool)
-    return {"", {checks.around(builder, op.inputs[0], row.spatialDims + 2, run)}};
+    return {"", {context.checks.around(builder, op.inputs[0], row.spatialDims + 2, run)}};
   return row.rule == Rule::Exact ? Lowered() : Lowered{"", {run(op.inputs[0])}};
 }
 
@@ -93,7 +96,7 @@ Lowered lowerWeightOnly(const PlacedOp& op, StaticValues& statics) {
 
 Lowered lowerOp(const PlacedOp& op, const LoweringContext& context) {
   Builder builder = Builder::before(op.node);
-  if (!op.layer) return lowerSameOp(builder, op, context.checks);
+  if (!op.layer) return lowerSameOp(builder, op, context);
   if (hasRule(op.node, Rule::Scalar)) return lowerScalar(builder, op, context.statics);
   if (op.format == formatOf(Precision::WeightOnly)) return lowerWeightOnly(op, context.statics);
   if (op.format.isTable()) return lowerTable(builder, op, context.statics);

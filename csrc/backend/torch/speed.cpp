@@ -3,6 +3,9 @@
 namespace jitquant {
 namespace {
 
+// With fewer, too few products share each value that is gathered one by one.
+constexpr int64_t kLeastOutputsToGather = 64;
+
 bool allEqual(const std::vector<int64_t>& values, int64_t expected) {
   return std::ranges::all_of(values, [&](int64_t value) { return value == expected; });
 }
@@ -22,6 +25,12 @@ bool hasFastKernel(const Conv& conv) {
   const auto width = static_cast<uint64_t>(conv.inputChannels / conv.groups);
   return regular && window == 3 && conv.inputChannels == conv.outputChannels && std::has_single_bit(width) &&
          conv.inputChannels % 16 == 0;
+}
+
+bool gathersTooSlowly(const Conv& conv) {
+  if (conv.transposed && !allEqual(conv.stride, 1)) return true;  // most of what it gathers is zeros
+  const bool oneByOne = (conv.transposed || !allEqual(conv.dilation, 1)) && !allEqual(conv.window, 1);
+  return oneByOne && conv.dims < 3 && conv.outputChannels / conv.groups < kLeastOutputsToGather;
 }
 
 }  // namespace jitquant

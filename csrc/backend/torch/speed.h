@@ -8,6 +8,9 @@ namespace jitquant {
 // Whether it has a kernel made for this shape. Other grouped shapes run slower than in float.
 bool hasFastKernel(const Conv& conv);
 
+// Whether gathering the windows of its input costs the kernel more than int8 products save.
+bool gathersTooSlowly(const Conv& conv);
+
 // Zero padding moves into the convolution after it, so far as that gives a faster kernel.
 void absorbPadding(Graph& graph, StaticValues& statics);
 

@@ -43,18 +43,26 @@ Reason TorchBackend::lacksKernel(Node* layer, const Format& format) const {
 Reason TorchBackend::exceedsLimits(Node* op, const Format& format, StaticValues& statics) const {
   if (format == formatOf(Precision::WeightOnly)) return std::nullopt;  // it runs the float op
   if (isOpenClamp(op, statics)) return "the qnnpack engine needs both bounds of a clamp";
+  if (auto reason = hasFamily(op, Family::Pool) ? whyPoolIsNotPortable(op, statics) : Reason()) return reason;
   return exceedsKernelLimits(op, format, engine_, statics);
 }
 
 Choice TorchBackend::fastest(const Layer& layer, StaticValues& statics) const {
   const Op& op = *opOf(layer.node);
   if (op.isLookup()) return {Precision::Table8};
-  if (op.rule == Rule::Weighted && op.family != Family::Conv) return {Precision::Dynamic};
+  const bool hasDynamicKernels = engine_ != at::QEngine::ONEDNN;
+  if (op.rule == Rule::Weighted && op.family != Family::Conv)
+    return {hasDynamicKernels  ? Precision::Dynamic
+            : op.isRecurrent() ? Precision::WeightOnly
+                               : Precision::Static};
   const auto conv = convOf(layer.node, statics);
   if (conv && !hasFastKernel(*conv))
     return {Precision::Float, "the int8 kernel for this grouped shape is slower than float"};
-  const bool isShort = layer.outputLength && *layer.outputLength <= kMostDynamicOutputs;
-  return {isShort ? Precision::Dynamic : Precision::Static};
+  if (canBeProduct(layer.node, statics)) {
+    if (!layer.outputLength) return {Precision::Static};  // until calibration has shown it
+    if (hasDynamicKernels && *layer.outputLength <= kMostDynamicOutputs) return {Precision::Dynamic};
+  }
+  return {conv && gathersTooSlowly(*conv) ? Precision::WeightOnly : Precision::Static};
 }
 
 // Rough, and meant for ranking: int8 products are about three times as fast as float ones, a weight costs by
@@ -99,7 +107,7 @@ void TorchBackend::lower(Program& program, const Placement& placement, Lowering 
   for (Method& method : program.methods) {
     Graph& graph = *method.graph;
     if (placement.contains(&graph))
-      lowerGraph(graph, placement.at(&graph), {engine_, statics, packings, checks[&graph]});
+      lowerGraph(graph, placement.at(&graph), {statics, packings, checks[&graph]});
     privatizeWrites(graph);
   }
   if (lowering != Lowering::Tuned) return;

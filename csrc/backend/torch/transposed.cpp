@@ -5,13 +5,19 @@
 namespace jitquant {
 namespace {
 
-bool hasVnni() {
-#if defined(__x86_64__) && defined(__GNUC__)
-  return __builtin_cpu_supports("avx512vnni");
-#else
-  return false;
-#endif
-}
+// The same weights, with a zero point that oneDNN does not take. It moves them away from their larger end. At
+// the other end a weight may lose a step: to stay in int8, or if two that summed to at most 128 would no
+// longer.
+constexpr const char* kWithZeroPoint = R"(
+def f(weight: Tensor) -> Tensor:
+    levels = weight.int_repr().to(3)
+    shift = int(weight.q_zero_point() == 0) * (1 - 2 * int(int(levels.max() + levels.min()) > 0))
+    largest = (levels * shift).flatten().topk(min(levels.numel(), 2))[0]
+    limit = min(max(127 - int(largest[-1]), 64) + 127 * int(int(largest.sum()) > 128), 127)
+    excess = (levels * shift + 1 - limit).clamp(min=0)
+    return torch._make_per_tensor_quantized_tensor((levels + shift - excess * shift).to(1), weight.q_scale(),
+                                                   weight.q_zero_point() + shift)
+)";
 
 }  // namespace
 
@@ -21,10 +27,8 @@ bool reachesDirectKernel(const Conv& conv) {
          conv.padding == std::vector<int64_t>{0, 0};
 }
 
-bool reachesFaultyOneDnnKernel(const Conv& conv, at::QEngine engine) {
-  const bool chosen =
-      engine == at::QEngine::X86 && hasVnni() && std::ranges::count(conv.outputPadding, 0) == conv.dims;
-  return conv.transposed && chosen &&
+bool mayReachFaultyOneDnnKernel(const Conv& conv) {
+  return conv.transposed && std::ranges::count(conv.outputPadding, 0) == conv.dims &&
          (conv.inputChannels != conv.outputChannels || conv.stride[0] > conv.window[0]);
 }
 
@@ -37,11 +41,7 @@ std::pair<Value*, Value*> safeTransposedOperands(Builder& builder, const Rounded
       bias = builder.call("aten::constant_pad_nd", {builder.unwrap(bias), std::vector<int64_t>{0, 1}, 0});
     }
   }
-  // The same weights, with a zero point that oneDNN does not take.
-  QParamValues qparams = rounded.qparams;
-  qparams.zeroPoint = builder.script("def f(zero_point: int):\n    return zero_point + int(zero_point == 0)",
-                                     {qparams.zeroPoint});
-  return {insertQuantize(builder, weight, qparams), bias};
+  return {builder.script(kWithZeroPoint, {insertQuantize(builder, weight, rounded.qparams)}), bias};
 }
 
 }  // namespace jitquant

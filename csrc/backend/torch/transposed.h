@@ -10,8 +10,8 @@ namespace jitquant {
 // FBGEMM's direct kernel.
 bool reachesDirectKernel(const Conv& conv);
 
-// oneDNN's kernel, which the x86 engine picks for symmetric weights on a CPU with VNNI, for this CPU.
-bool reachesFaultyOneDnnKernel(const Conv& conv, at::QEngine engine);
+// oneDNN's kernel, which the x86 engine picks for symmetric weights on a CPU with VNNI, would be wrong.
+bool mayReachFaultyOneDnnKernel(const Conv& conv);
 
 // The quantized weight and the bias to pack. They have a spare output channel if reachesDirectKernel.
 std::pair<Value*, Value*> safeTransposedOperands(Builder& builder, const RoundedWeight& rounded, Value* bias,

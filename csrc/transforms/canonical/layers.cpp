@@ -1,4 +1,5 @@
 #include "ir/builder.h"
+#include "ops/conv.h"
 #include "ops/table.h"
 #include "transforms/canonical/canonicalize.h"
 
@@ -94,6 +95,17 @@ void spellOutWeights(Node* node, size_t index, StaticValues& statics) {
   node->replaceInput(index, builder.list(c10::TensorType::get(), elements));
 }
 
+// A list of one number stands for all spatial dimensions, which some kernels and ONNX do not know.
+void spellOutGeometry(Node* node, int64_t dims, StaticValues& statics) {
+  for (const char* name : {"kernel_size", "stride", "padding", "dilation", "output_padding"}) {
+    const auto index = node->schema().argumentIndexWithName(name);
+    const auto list =
+        index && !statics.isLate(node->input(*index)) ? statics.ints(node->input(*index)) : std::nullopt;
+    if (list && list->size() == 1 && dims > 1)
+      node->replaceInput(*index, Builder::before(node).constant(std::vector(dims, list->front())));
+  }
+}
+
 }  // namespace
 
 void unifyLayers(Graph& graph, StaticValues& statics) {
@@ -110,6 +122,10 @@ void unifyLayers(Graph& graph, StaticValues& statics) {
       rewriteLeftAddmm(node, statics);
     } else if (const Op* op = opOf(node); op && op->family == Family::Recurrent) {
       spellOutWeights(node, op->weights[0], statics);
+    } else if (op && op->family == Family::Pool) {
+      spellOutGeometry(node, op->spatialDims, statics);
+    } else if (const auto conv = convOf(node, statics)) {
+      spellOutGeometry(node, conv->dims, statics);
     }
   }
   for (Node* node : absorbed) node->destroy();

@@ -1,3 +1,5 @@
+#include "ops/upsampling.h"
+
 #include "ir/builder.h"
 #include "ops/table.h"
 #include "transforms/canonical/canonicalize.h"
@@ -20,6 +22,7 @@ void liftLineUpsampling(Graph& graph) {
   for (Node* node : allNodes(graph)) {
     if (const Op* op = opOf(node); !op || op->family != Family::Upsample || op->spatialDims != 1) continue;
     if (!opOf(node)->schema.ends_with(".vec") && !node->inputs().back()->mustBeNone()) continue;
+    if (mayUpsampleNearestByFraction(node)) continue;
     Builder builder = Builder::before(node);
     std::vector<Operand> inputs(node->inputs().begin(), node->inputs().end());
     inputs.front() = builder.call("aten::unsqueeze", {node->input(0), 2});

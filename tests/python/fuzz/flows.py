@@ -1,15 +1,49 @@
 """The ways to quantize a program, and the checks that every result must pass."""
 
 import copy
-from contextlib import nullcontext
+import functools
+import tempfile
+from contextlib import nullcontext, suppress
+from unittest import mock
 
 import torch
 from passes import harness
 from support import compare, function, kernels, reloaded, run, script, unchanged, unoptimized
 from torch.ao import quantization as aq
+from torch.utils._pytree import tree_structure, tree_unflatten
 
 import jitquant
 import jitquant.ondevice
+from jitquant._judging import measure
+
+# Each entry is a flow through `jitquant.quantize`, both for programs and for single ops.
+QUANTIZE_OPTIONS = {"auto": {}, "forced_static": {"mode": "static"}}
+
+
+def quantized(model, inputs, **options):
+    with mock.patch.object(measure, "_SECONDS", 0):  # timing would take longer than all the rest
+        return jitquant.quantize(model, copy.deepcopy(inputs), min_sqnr=None, **options)
+
+
+def in_onnx_runtime(qdq, example):
+    """A function that runs the module's ONNX file, with the runtime's default optimizations."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    with tempfile.TemporaryDirectory() as folder:
+        jitquant.export_onnx(qdq, copy.deepcopy(example), f"{folder}/model.onnx")
+        runtime = onnxruntime.InferenceSession(f"{folder}/model.onnx", options)
+
+    def call(*args):
+        tensors = [arg.contiguous().numpy() for arg in args if isinstance(arg, torch.Tensor)]
+        feed = {formal.name: x for formal, x in zip(runtime.get_inputs(), tensors, strict=True)}
+        try:
+            return [torch.from_numpy(result) for result in runtime.run(None, feed)]
+        except Exception as error:  # its errors have no common class
+            raise RuntimeError(str(error)) from None
+
+    return call
 
 
 def static(program):
@@ -22,8 +56,8 @@ def dynamic(program):
     return reloaded(jitquant.quantize_dynamic_jit(program.model, {"": qconfig[program.seed % 3]}))
 
 
-def auto(program):
-    return reloaded(jitquant.quantize(program.model, copy.deepcopy(program.inputs), min_sqnr=None).module)
+def through_quantize(program, **options):
+    return reloaded(quantized(program.model, program.inputs, **options).module)
 
 
 def methods(program):
@@ -39,7 +73,7 @@ def methods(program):
     root = script(*map(torch.jit.export, bodies), net=reloaded(program.model), **attributes)
     called = [["first"], ["first", "second"], ["net"], ["net", "second"]][program.seed // 5 % 4]
     calls = [jitquant.Call(name, *copy.deepcopy(args)) for name in called for args in program.inputs]
-    result = jitquant.quantize(reloaded(root), calls, min_sqnr=None).module
+    result = quantized(reloaded(root), calls).module
     assert {name: getattr(reloaded(result), name) for name in attributes} == attributes
     for name in names:
         results = run(reloaded(result), program.inputs, [name])
@@ -72,7 +106,25 @@ def torchs_steps(program):
     return reloaded(harness.convert(harness.OURS, prepared, quant_type))
 
 
-FLOWS = {flow.__name__: flow for flow in (static, dynamic, auto, methods, ondevice, torchs_steps)}
+def exported(program):
+    """An export fixes the flags of its example, so only the first call is checked."""
+    from jitquant.fx import to_exported_program
+
+    qdq, example = quantized(program.model, program.inputs).qdq_module(), program.inputs[0]
+    with suppress(jitquant.QuantizationError):
+        module = to_exported_program(qdq, copy.deepcopy(example)).module()
+        program.check(run(module, [example]))
+
+
+def onnx(program):
+    qdq, example = quantized(program.model, program.inputs).qdq_module(), program.inputs[0]
+    with suppress(jitquant.QuantizationError):
+        results = in_onnx_runtime(qdq, example)(*example)
+        program.check({"forward#0": tree_unflatten(results, tree_structure(program.want["forward#0"]))})
+
+
+FLOWS = {flow.__name__: flow for flow in (static, dynamic, methods, ondevice, torchs_steps, exported, onnx)}
+FLOWS |= {name: functools.partial(through_quantize, **options) for name, options in QUANTIZE_OPTIONS.items()}
 
 
 def flows_for(seed):
@@ -81,6 +133,7 @@ def flows_for(seed):
         "dynamic",
         "auto",
         *{0: ["ondevice"], 1: ["torchs_steps"], 2: ["methods"]}.get(seed % 5, []),
+        *{3: ["exported"], 4: ["onnx"]}.get(seed % 300, []),
     ]
 
 

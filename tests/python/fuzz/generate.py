@@ -6,7 +6,7 @@ No branch depends on tensor values, so the float and the quantized program alway
 import math
 from dataclasses import dataclass
 
-SHAPES = [(8, 8), (8, 16), (2, 4, 8), (2, 4, 6, 6), (2, 4, 8, 8)]
+SHAPES = [(8, 8), (8, 16), (2, 4, 8), (2, 4, 6, 6), (2, 4, 8, 8), (2, 8, 7, 6), (2, 64, 8)]
 ACTIVATIONS = [
     *("torch.relu({})", "F.relu({})", "F.relu6({})", "{}.sigmoid()", "{}.tanh()", "F.hardswish({})"),
     *("F.elu({})", "F.leaky_relu({}, 0.2)", "F.leaky_relu({}, 2.0)", "F.hardtanh({}, -0.8, 0.9)"),
@@ -157,6 +157,28 @@ class Writer:
         layer = self.attribute(f"bn(nn.BatchNorm{2 if len(v.shape) == 4 else 1}d, {v.shape[1]})")
         return self.define(f"{layer}({v})", v.shape, v.dense)
 
+    def attention(self, v):
+        """Three projections of one tensor, which can be merged. From 64 positions up, the rest is fused."""
+        if len(v.shape) != 3 or v.shape[-1] % 2:
+            return self.layer(v)
+        self.features.add("attention")
+        batch, length, width = v.shape
+        q, k, values, scores = (self.fresh("a") for _ in range(4))
+        for name in (q, k, values):
+            layer = self.attribute(f"nn.Linear({width}, {width}, bias={self.rng.random() < 0.8})", 0.1)
+            self.line(f"{name} = {layer}({v}).view({batch}, {length}, 2, -1).transpose(1, 2)")
+        later = f"(torch.ones({length}, {length}).triu(1) > 0)"
+        if self.rng.random() < 0.3:
+            mask = self.rng.choice(["None", f"~{later}", "is_causal=True"])
+            mixed = f"F.scaled_dot_product_attention({q}, {k}, {values}, {mask})"
+        else:
+            self.line(f"{scores} = {q} @ {k}.transpose(-2, -1) {self.rng.choice(['* 0.5', '/ 2.0', ''])}")
+            hiding = f"masked_fill({later}, float('-inf'))"
+            masked = self.rng.choice([scores, f"{scores}.{hiding}", f"({scores} + torch.zeros(1).{hiding})"])
+            mixed = f"({masked}.softmax(-1) @ {values})"
+        joined = self.rng.choice(["reshape", "contiguous().view"])
+        return self.define(f"{mixed}.transpose(1, 2).{joined}({batch}, {length}, {width})", v.shape, False)
+
     def activation(self, v):
         return self.define(self.rng.choice(ACTIVATIONS).format(v), v.shape, v.dense)
 
@@ -265,6 +287,7 @@ class Writer:
         steps = {
             self.layer: 7,
             self.block: 1,
+            self.attention: 3 if len(v.shape) == 3 else 0,
             self.norm: 1,
             self.activation: 4,
             self.binary: 3,
@@ -316,6 +339,27 @@ class Writer:
                 return self.define(f"{v}.mean(2)", (*v.shape[:2], v.shape[3]), False)
         return self.define(self.rng.choice(forms), (*v.shape[:2], *halved), v.dense)
 
+    def padded_conv(self, v):
+        """Zero padding that the convolution can absorb, or a 1-D window that leaves just a few outputs."""
+        rank, channels = len(v.shape) - 2, v.shape[1]
+        if rank not in (1, 2):
+            return self.pool(v)
+        window = self.rng.choice([2, 3, 3, 5, *[v.shape[-1]] * 3 * (rank == 1)])
+        stride, padding = self.rng.choice([1, 2]), self.rng.choice([0, 0, 1])
+        margins = self.rng.choice([[0, 0], [0, 1], [1, 1], [1, 2], [2, 0]])
+        sizes = [(size + sum(margins) + 2 * padding - window) // stride + 1 for size in v.shape[2:]]
+        if min(sizes) < 2:
+            return self.pool(v)
+        self.features |= {"conv", "padding"}
+        groups = self.rng.choice([1, channels])
+        layer = self.attribute(
+            f"nn.Conv{rank}d({channels}, {channels}, {window}, {stride}, {padding}, 1, {groups})"
+        )
+        activation = self.rng.choice(["", ".relu()"])
+        return self.define(
+            f"{layer}(F.pad({v}, {margins * rank})){activation}", (*v.shape[:2], *sizes), v.dense
+        )
+
     def join(self, v):
         self.features.add("join")
         other = self.partner(v)
@@ -330,8 +374,8 @@ class Writer:
         self.layer(self.values[0])
         early = []
         for _ in range(self.rng.randint(2, 7)):
-            step = self.rng.choices([self.keep_shape, self.view, self.pool, self.join], [12, 2, 2, 1])[0]
-            step(self.pick())
+            steps = {self.keep_shape: 12, self.view: 2, self.pool: 2, self.padded_conv: 2, self.join: 1}
+            self.rng.choices(list(steps), list(steps.values()))[0](self.pick())
             if self.control_flow and self.rng.random() < 0.06:
                 self.features.add("early return")
                 self.line(f"if {self.condition()}:")

@@ -55,6 +55,8 @@ class Rounding(TorchFunctionMode):
             return [self.round(item, (*key, i)) for i, item in enumerate(value)]
         if not isinstance(value, Tensor) or value.numel() < 2:
             return value
+        if not value.is_floating_point() or value.min() == -math.inf:  # a mask, or masked scores
+            return value
         if self.rng is None:
             (low, high), (least, most) = self.ranges[key], value.aminmax()
             self.ranges[key] = min(low, least.item()), max(high, most.item())

@@ -146,15 +146,16 @@ def test_linear_takes_any_leading_shape(name, mode):
         [(x,), (x[0],), (x[:0],), (x.view(4, 4, 8)[:0],), (x.view(2, 2, 4, 8).transpose(0, 2),)],
     )
     assert_accounted_for(quantized)
-    assert ("float" in precisions(quantized).values()) == (
-        mode == "float16" and name in ("onednn", "qnnpack")
-    )
+    lacks_kernel = (name == "onednn" and mode != "static") or (name == "qnnpack" and mode == "float16")
+    assert ("float" in precisions(quantized).values()) == lacks_kernel
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 def test_recurrent(name, kind):
     model, inputs = compiled("return self.rnn(x)[0]", rnn=kind(8, 8)), batches(5, 3, 8)
-    assert precisions(tracks(model, dynamic(model), inputs)) == {"rnn": "dynamic"}
+    assert precisions(tracks(model, dynamic(model), inputs)) == {
+        "rnn": "float" if name == "onednn" else "dynamic"
+    }
 
 
 @pytest.mark.parametrize("gain", [1e-6, 1e6])

@@ -9,7 +9,7 @@ from support import assert_close, batches, function, kernels, kinds, module, nod
 from torch import nn
 
 import jitquant
-from pipeline.tools import assert_accounted_for, qconfig, static, tracks
+from pipeline.tools import assert_accounted_for, ops_run, qconfig, static, tracks
 
 ROWS = {schema: (rule, kernel, relu) for schema, rule, kernel, relu, _ in jitquant._C.op_table()}
 
@@ -221,7 +221,9 @@ def test_row(schema):
         own = [row.kernel for row in rows if row.path == "op" and row.kernel.startswith(kernel)]
         assert own and own[0] in kernels(quantized), rows
     elif case.stays_int8 and not schema.startswith(OWN_RANGE):
-        assert kinds(quantized)["aten::quantize_per_tensor"] == 1, f"a round trip around a {rule} op"
+        has_float_branch = "pool" in schema or "upsample" in schema
+        ops = ops_run(quantized, *inputs[0]) if has_float_branch else kinds(quantized)
+        assert ops["aten::quantize_per_tensor"] == 1, f"a round trip around a {rule} op"
 
     predicted = static(model, inputs, qconfigs, debug=True)
     assert not any(kind.startswith(("quantized::linear", "quantized::conv")) for kind in kernels(predicted))
@@ -233,7 +235,7 @@ def test_relu_is_fused(schema):
     model, inputs = build(CASES[schema], relu=True)
     quantized = tracks(model, static(model, inputs), inputs)
     assert any(kind.startswith(ROWS[schema][1]) and kind.endswith("_relu") for kind in kernels(quantized))
-    assert "aten::relu" not in kinds(quantized)
+    assert "aten::relu" not in ops_run(quantized, *inputs[0])
 
 
 @pytest.mark.parametrize(

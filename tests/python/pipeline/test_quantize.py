@@ -170,7 +170,8 @@ def test_engine(name):
     (model, inputs), before = mixed(), torch.backends.quantized.engine
     result = quantize(model, inputs, engine=name)
     assert (result.report.engine, torch.backends.quantized.engine) == (name, before)
-    assert precisions(result.module) == AUTO
+    undynamic = {"rnn": "weight_only", "head.0": "static", "head.2": "static"} if name == "onednn" else {}
+    assert precisions(result.module) == AUTO | undynamic
     assert_close(run(model, inputs), run(result.module, inputs))
     tracks(model, result.module, inputs)
 

@@ -47,7 +47,7 @@ def projections(width=16):
     }
 
 
-@pytest.mark.parametrize("name", ENGINES)
+@pytest.mark.parametrize("name", [name for name in ENGINES if name != "onednn"])
 def test_projections_of_one_input_share_a_kernel_call(name):
     parts, inputs = projections(), batches(2, 5, 16) + batches(1, 1, 16)
     model = compiled(f"{HEADS}return {MIX}", **parts)

@@ -8,7 +8,7 @@ from support import assert_close, batches, bn, chain, conv, engine, fc, images, 
 from torch import nn
 
 from jitquant import quantize
-from pipeline.tools import assert_accounted_for, compiled, layers, precisions, tracks
+from pipeline.tools import assert_accounted_for, compiled, layers, ops_run, precisions, tracks
 
 pytestmark = pytest.mark.usefixtures("untimed")
 
@@ -152,7 +152,8 @@ def test_residual_block_stays_in_int8():
     model, inputs = compiled(code, a=conv(), b=conv(), c=conv()), sizes(4)
     quantized = tracks(model, quantize(model, inputs).module, inputs)
     assert kernels(quantized)["quantized::add_relu"] == 1
-    assert (kinds(quantized)["aten::quantize_per_tensor"], kinds(quantized)["aten::dequantize"]) == (1, 1)
+    ops = ops_run(quantized, *inputs[0])
+    assert (ops["aten::quantize_per_tensor"], ops["aten::dequantize"]) == (1, 1)
 
 
 def test_no_round_trip_for_ops_between_dynamic_layers():

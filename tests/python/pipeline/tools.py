@@ -2,6 +2,7 @@
 
 import functools
 import zipfile
+from collections import Counter
 
 import torch
 from support import assert_close, bag_qconfig, function, module, reloaded, run, saved
@@ -73,10 +74,10 @@ def edited(model, path, old, new):
 
 
 def ops_run(model, *args):
-    """The names of the ops that one call runs, whichever branches it takes."""
+    """How often one call runs each op, whichever branches it takes."""
     with torch.profiler.profile() as recording:
         model(*args)
-    return {event.name for event in recording.events()}
+    return Counter(event.name for event in recording.events())
 
 
 def tracks(model, quantized, inputs, min_sqnr=20, methods=("forward",)):
