@@ -7,11 +7,6 @@
 namespace jitquant {
 namespace {
 
-inline double knob(const char* name, double usual) {
-  const char* text = std::getenv(name);
-  return text ? std::atof(text) : usual;
-}
-
 struct Ranges {
   at::Tensor low, high;
 
@@ -19,9 +14,8 @@ struct Ranges {
 };
 
 // Calibration shows few values of one channel, so each gets room on both sides, as far as any channel went.
-Ranges withHeadroom(const ChannelStats& stats, const Grid& whole) {
-  const double kMargin = knob("MARGIN", 0.5), kLeastShare = knob("LEAST", 0.25), kBeyond = knob("BEYOND", 1);
-  constexpr double kEnoughValues = 256;
+Ranges withHeadroom(const ChannelStats& stats) {
+  constexpr double kMargin = 0.5, kLeastShare = 0.25, kEnoughValues = 256;
   const at::Tensor low = stats.low().clamp_max(0), high = stats.high().clamp_min(0), spans = high - low;
   const double lowest = low.min().item<double>(), highest = high.max().item<double>();
   if (stats.count() < kEnoughValues)
@@ -30,8 +24,7 @@ Ranges withHeadroom(const ChannelStats& stats, const Grid& whole) {
   const at::Tensor alive = spans.masked_select(spans > 0);
   const double typical = alive.numel() > 0 ? alive.median().item<double>() : 0;
   const at::Tensor margins = at::maximum(spans * kMargin, (kLeastShare * typical - spans).clamp_min(0));
-  if (kBeyond == 0) return {(low - margins).clamp_min(whole.low()), (high + margins).clamp_max(whole.high())};
-  return {(low - margins).clamp_min(lowest * kBeyond), (high + margins).clamp_max(highest * kBeyond)};
+  return {(low - margins).clamp_min(lowest), (high + margins).clamp_max(highest)};
 }
 
 // Predicts the noise that rounding a layer's input and weights adds to its result, as if all were
@@ -69,7 +62,7 @@ class RoundingNoise {
 // A finer grid is likelier to cut off values that calibration did not see, so each channel gets the coarsest
 // that is not much noisier than the best.
 at::Tensor chooseFactors(const at::Tensor& shares, const RoundingNoise& noise) {
-  const double kTolerance = knob("TOL", 1.5);
+constexpr double kTolerance = 2.5;
   std::vector<std::pair<at::Tensor, double>> candidates;
   for (const double power : {0.25, 0.5, 0.75, 1.0}) {
     for (double least = 1; least > 1e-4; least /= 2) {
@@ -94,7 +87,7 @@ void chooseForGroup(const std::vector<const Layer*>& group, Calibration& calibra
     const int64_t probe = layer->probes[0];
     const auto seen = layer->hasLearnedGrids ? std::nullopt : calibration.channels(probe, dims);
     if (!seen || seen->stats.channels() != channels) return;
-    const at::Tensor spans = (ranges[probe] = withHeadroom(seen->stats, calibration.grid(probe))).spans();
+    const at::Tensor spans = (ranges[probe] = withHeadroom(seen->stats)).spans();
     if (spans.max().item<double>() <= 0) return;
     shares = at::maximum(shares, spans / spans.max());
   }
@@ -111,7 +104,7 @@ void chooseForGroup(const std::vector<const Layer*>& group, Calibration& calibra
     const at::Tensor lowest = at::minimum(low, at::maximum(high - spare - range.spans(), range.low.min()));
     const at::Tensor zeroPoints = (-lowest / (scale * factors)).round().clamp(0, Grid::kLevels);
     byProbe[probe] = {scale, zeroPoints.to(at::kFloat), narrowFactors,
-                      calibration.channels(probe, dims)->stats.mean().to(at::kFloat) * knob("MEAN", 1)};
+                      calibration.channels(probe, dims)->stats.mean().to(at::kFloat)};
   }
   for (const Layer* layer : group) grids[layer] = byProbe.at(layer->probes[0]);
 }
@@ -144,7 +137,7 @@ at::Tensor outputRangeOf(const Layer& layer, Calibration& calibration, StaticVal
   const auto conv = convOf(layer.node, statics);
   const auto seen = conv ? calibration.channels(layer.probes.back(), conv->dims) : std::nullopt;
   if (!seen || seen->stats.channels() != conv->outputChannels) return {};
-  const auto [low, high] = withHeadroom(seen->stats, calibration.grid(layer.probes.back()));
+  const auto [low, high] = withHeadroom(seen->stats);
   return at::stack({low, high}).to(at::kFloat);
 }
 

@@ -14,6 +14,7 @@ from torch.jit import ScriptModule
 from torch.utils._pytree import tree_leaves_with_path
 
 _OPAQUE_CALLS = ("prim::CallMethod", "prim::CallFunction", "prim::PythonOp", "prim::fork", "prim::awaitable")
+_REPORT = "_jitquant_report"  # it is long, and no method touches it
 _schema = functools.cache(torch._C.parse_schema)
 _Module = TypeVar("_Module", bound=nn.Module)
 
@@ -43,7 +44,7 @@ def preserved(module: _Module) -> Iterator[_Module]:
             yield copy.deepcopy(module)
             return
 
-        weights_are_safe = not _may_write_attributes(module)
+        weights_are_safe = any(slot.is_parameter for slot, _ in slots) and not _may_write_attributes(module)
         tensors = {
             id(leaf): (leaf, leaf.detach(), leaf.detach().clone())
             for slot, value in slots
@@ -67,7 +68,8 @@ def _slots(module: nn.Module) -> list[tuple[Attribute, Any]] | None:
     if not isinstance(module, ScriptModule):
         return None
     try:
-        return [(slot, slot.owner.getattr(slot.name)) for slot in attributes(module._c)]
+        slots = (slot for slot in attributes(module._c) if slot.name != _REPORT)
+        return [(slot, slot.owner.getattr(slot.name)) for slot in slots]
     except RuntimeError:  # an object of a loaded script class
         return None
 
