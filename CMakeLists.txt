@@ -41,5 +41,6 @@ endif()
 
 if(JITQUANT_TESTS)
   add_subdirectory(tests/cpp)
+  add_subdirectory(tests/kernels)
   add_subdirectory(examples)
 endif()

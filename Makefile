@@ -17,7 +17,7 @@ CONFIGURE := $(BIN)/cmake -S . -G Ninja --log-level=WARNING "-DPython_EXECUTABLE
 PLACE_EXTENSION := install -C build/_C.*.so build/csrc/runtime/libjitquant_runtime.* python/jitquant/ && \
 	rm -f python/jitquant/_built_for.txt
 
-.PHONY: demo build test test-avx2 lint sanitize googletest clean
+.PHONY: demo build test test-avx2 test-arm lint sanitize googletest clean
 .NOTPARALLEL:
 
 demo: build
@@ -33,13 +33,22 @@ test: .venv/installed-dev googletest
 	$(BIN)/cmake --build build --parallel $(JOBS)
 	$(PLACE_EXTENSION)
 	build/tests/cpp/jitquant_tests --gtest_brief=1
+	build/tests/kernels/jitquant_kernel_tests --gtest_brief=1
 	$(PYTEST)
 
 # The numeric tests again, on the kernels of an x86 CPU without VNNI, whose 16-bit sums can saturate.
 test-avx2: .venv/installed-dev build
-	FBGEMM_ENABLE_INSTRUCTIONS=AVX2 ONEDNN_MAX_CPU_ISA=AVX2 ATEN_CPU_CAPABILITY=avx2 $(PYTEST) \
+	FBGEMM_ENABLE_INSTRUCTIONS=AVX2 ONEDNN_MAX_CPU_ISA=AVX2 ATEN_CPU_CAPABILITY=avx2 JITQUANT_ISA=avx2 $(PYTEST) \
 		tests/python/passes tests/python/pipeline tests/python/accuracy \
-		tests/python/test_conformance.py tests/python/test_ondevice.py
+		tests/python/test_conformance.py tests/python/test_ondevice.py tests/python/native
+
+# The native kernels for Arm, under qemu. On Debian, this needs g++-aarch64-linux-gnu and qemu-user.
+test-arm: .venv/installed googletest
+	$(BIN)/cmake -S tests/kernels -B build-arm -G Ninja --log-level=WARNING -DJITQUANT_WERROR=$(WERROR) \
+		-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_EXE_LINKER_FLAGS=-static \
+		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc
+	$(BIN)/cmake --build build-arm --parallel $(JOBS)
+	qemu-aarch64 -cpu max build-arm/jitquant_kernel_tests --gtest_brief=1
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -52,14 +61,15 @@ lint: .venv/installed-dev
 # preloaded, and libstdc++ with it so that ASan can intercept exceptions. Python never frees all it holds.
 sanitize: .venv/installed-dev googletest
 	$(CONFIGURE) -B build-sanitize -DJITQUANT_TESTS=ON -DJITQUANT_SANITIZE=ON
-	$(BIN)/cmake --build build-sanitize --target _C jitquant_tests --parallel $(JOBS)
+	$(BIN)/cmake --build build-sanitize --target _C jitquant_tests jitquant_kernel_tests --parallel $(JOBS)
 	build-sanitize/tests/cpp/jitquant_tests --gtest_brief=1
+	build-sanitize/tests/kernels/jitquant_kernel_tests --gtest_brief=1
 	rm -rf build-sanitize/python
 	cp -R python build-sanitize/python
 	cp build-sanitize/_C.*.so build-sanitize/csrc/runtime/libjitquant_runtime.* build-sanitize/python/jitquant/
 	PYTHONPATH="$(CURDIR)/build-sanitize/python" ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		$(BIN)/python -m pytest -q --capture=sys tests/python/test_conformance.py
+		$(BIN)/python -m pytest -q --capture=sys tests/python/test_conformance.py tests/python/native
 
 googletest:
 	@echo '#include <gtest/gtest.h>' | $(CXX) -std=c++20 -E -x c++ - >/dev/null 2>&1 || { \
@@ -69,7 +79,7 @@ googletest:
 		$$sudo apt-get update -qq && $$sudo apt-get install -y -qq libgtest-dev; }
 
 clean:
-	rm -rf build build-sanitize python/jitquant/_C.*.so python/jitquant/libjitquant_runtime.* python/jitquant/_built_for.txt
+	rm -rf build build-arm build-sanitize python/jitquant/_C.*.so python/jitquant/libjitquant_runtime.* python/jitquant/_built_for.txt
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,8 +1,8 @@
-"""How the time and memory to load a result grow with its attention layers, each in a fresh process. Linux only.
+"""How the time and memory to load a result grow with its attention layers, in fresh processes. Linux only.
 
     python benchmarks/loading.py [--layers 24 48 96]
 
-Times are process CPU seconds, and memory is the peak above that of a process that has loaded a one-layer file.
+Times are process CPU seconds, and memory is the peak above that of a process with a one-layer file.
 """
 
 import argparse

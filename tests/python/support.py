@@ -107,7 +107,7 @@ def kinds(model, method="forward"):
 
 def kernels(model, method="forward"):
     """The quantized kernels among `kinds`, without the ops that pack and unpack their weights."""
-    prefixes = ("quantized::", "aten::quantized_")
+    prefixes = ("quantized::", "aten::quantized_", "jitquant::")
     found = kinds(model, method).items()
     return Counter({kind: n for kind, n in found if kind.startswith(prefixes) and "pack" not in kind})
 

@@ -40,11 +40,13 @@ def test_the_op_page_is_current():
     assert (ROOT / "docs" / "ops.md").read_text() == page + "\n"
 
 
-def example(name, *arguments):
+def example(name, *arguments, stdin=""):
     program = ROOT / "build" / "examples" / name
     if not program.exists():
         pytest.skip("the C++ examples are built by `make test`")
-    return subprocess.run([program, *arguments], check=True, capture_output=True, text=True).stdout
+    return subprocess.run(
+        [program, *arguments], input=stdin, check=True, capture_output=True, text=True
+    ).stdout
 
 
 @pytest.mark.parametrize("mode", ["dynamic", "static"])
@@ -65,3 +67,14 @@ def test_a_cpp_program_links_the_core(tmp_path):
     quantized = torch.jit.load(tmp_path / "int8.pt")
     assert_close(run(model, inputs), run(quantized, inputs), 30)
     assert kernels(quantized)["quantized::linear_dynamic"] == 2
+
+
+def test_a_cpp_program_serves_a_native_file(tmp_path):
+    model, x = chain(fc(), nn.ReLU(), fc()), torch.randn(20, 8)
+    jitquant.quantize(model, backend="native").module.save(tmp_path / "native.pt")
+    requests = "".join(" ".join(map(str, row)) + "\n" for row in [*x.tolist(), [1]])
+    replies = example("serve_native", tmp_path / "native.pt", "1", "8", stdin=requests).splitlines()
+    answers = dict(line.split(": ", 1) for line in replies)
+    assert answers.pop("21").startswith("error")
+    got = torch.tensor([[float(word) for word in answers[str(row + 1)].split()] for row in range(20)])
+    assert_close(model(x).detach(), got, 30)

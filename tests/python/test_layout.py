@@ -10,6 +10,10 @@ CORE, PACKAGE = ROOT / "csrc", ROOT / "python" / "jitquant"
 
 # Each may include only itself and those before it.
 FOLDERS = [
+    "runtime",
+    "runtime/vec",
+    "runtime/kernels",
+    "runtime/ops",
     "ir",
     "analysis",
     "ops",
@@ -21,6 +25,7 @@ FOLDERS = [
     "backend",
     "quant",
     "backend/torch",
+    "backend/native",
     "compat",
     "pipeline",
     "ondevice",
@@ -61,3 +66,13 @@ def test_only_the_torch_backend_and_compat_name_its_kernels_and_engines():
     others = [path for path in core_files() if folder_of(path) not in ("backend/torch", "compat")]
     others += [path for path in PACKAGE.rglob("*.py") if path != PACKAGE / "_backend" / "torch.py"]
     assert [path.relative_to(ROOT) for path in others if TORCH_KERNELS.search(path.read_text())] == []
+
+
+def test_only_the_binding_of_the_runtime_knows_torch_and_only_its_stable_abi():
+    includes = {
+        (folder_of(path), header.rpartition("/")[0])
+        for path in core_files()
+        for header in re.findall(r"#include <((?:torch|ATen|c10)/.*)>", path.read_text())
+        if folder_of(path).startswith("runtime")
+    }
+    assert includes == {("runtime/ops", "torch/csrc/stable")}

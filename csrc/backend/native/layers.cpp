@@ -119,8 +119,8 @@ Node* callProduct(const PlacedOp& op, NativeGraph& native, std::vector<Head>& he
   } else {
     arguments.insert(arguments.end(), {geometry.inputChannels, codeOf(runtime::Norm::None), IValue(), 0.0});
     if (bits == 8)
-      heads.push_back(
-          {layer.matrices, layer.packed, layer.channels, geometry.outputChannels, geometry.inputChannels});
+      heads.push_back({layer.matrices, layer.packed, layer.channels, geometry.outputChannels,
+                       geometry.inputChannels, qparams.scale});
   }
   Node* call = insertWithEpilogue(builder, conv ? "jitquant::conv" : "jitquant::linear", arguments)->node();
   if (op.outputRange.defined()) native.outputRanges[call] = op.outputRange;

@@ -117,7 +117,8 @@ void NativeBackend::lower(Program& program, const Placement& placement, Lowering
 std::optional<Method> NativeBackend::requirement(const Module& root) const {
   const auto graph = std::make_shared<Graph>();
   graph->addInput("self")->setType(root.type());
-  graph->registerOutput(Builder::atEnd(graph->block()).call(formatOp(), {}, c10::IntType::get()));
+  Value* unknown = graph->addInput("token")->setType(c10::IntType::get());  // or the call would be folded
+  graph->registerOutput(Builder::atEnd(graph->block()).call(formatOp(), {unknown}, c10::IntType::get()));
   return Method{"_jitquant_runtime_format", graph, schemaOf(*graph)};
 }
 

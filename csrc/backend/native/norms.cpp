@@ -86,6 +86,7 @@ void callNorms(NativeGraph& native) {
         {norm->input, codeOf(norm->kind),
          norm->gains ? Operand(insertAffine(builder, norm->gains, norm->offsets)) : IValue(), norm->epsilon});
     native.noteTakenIn(node, result->node());
+    native.shapes.copy(norm->input, result);
     native.replace(node->output(), result);
   }
 }

@@ -24,6 +24,7 @@ struct Head {
   Value* matrix;  // in float, as it is packed
   Value *packed, *channels;
   int64_t outputs, inputs;
+  Value* inputScale;  // if the layer is static; it is part of the scales in `channels`
 };
 
 // Linear, convolutional and recurrent layers become calls from floats to floats.

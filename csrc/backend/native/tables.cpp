@@ -49,9 +49,12 @@ class TableCaller {
     const bool isBag = hasFamily(node, Family::Bag);
     if (const auto tie = isBag || bits == 4 ? std::nullopt : tieOf(table)) {
       std::unordered_map<Node*, Node*> copies;
+      Value* factors = builder.constant(tie->factors);
+      if (Value* scale = tie->head->inputScale)
+        factors = builder.call("aten::div", {factors, transplant(scale, builder, copies)});
       return builder.call("jitquant::tied_embedding",
                           {indices, transplant(tie->head->packed, builder, copies),
-                           transplant(tie->head->channels, builder, copies), tie->factors});
+                           transplant(tie->head->channels, builder, copies), factors});
     }
     Value* packed = markPacking(builder.call("jitquant::pack_table", {table, bits}));
     if (!isBag) return builder.call("jitquant::embedding", {indices, packed, width, bits});

@@ -54,7 +54,7 @@ std::vector<Registration> tensorOps() {
   };
 }
 
-int64_t formatVersion() {
+int64_t formatVersion(int64_t /*token*/) {
   return kFormatVersion;
 }
 std::string isa() {
@@ -74,7 +74,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(jitquant, library) {
     return;
   }
   // A file calls the one for its format, so that an older runtime refuses it with this name.
-  library.def("needs_runtime_format_1() -> int");
+  library.def("needs_runtime_format_1(int token) -> int");
   for (const Registration& op : tensorOps()) library.def((op.name + op.signature).c_str());
 }
 

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from jitquant._backend import native
-from jitquant._backend.torch import using_engine
+from jitquant._backend import native, torch
 from jitquant._base.errors import QuantizationError
 from jitquant._base.extension import core
+
+KERNEL_PREFIXES = (*torch.KERNEL_PREFIXES, native.KERNEL_PREFIX)
 
 
 @dataclass(frozen=True)
@@ -24,10 +25,13 @@ class Backend:
         if self.weight_bits not in (4, 8):
             raise QuantizationError(f"weight_bits must be 8 or 4, not {self.weight_bits!r}")
         if self.is_native and self.engine is not None:
-            raise QuantizationError("an engine picks among torch's kernels, and the native backend uses none of them")
+            raise QuantizationError(
+                "an engine picks among torch's kernels, and the native backend uses none of them"
+            )
         if not self.is_native and self.weight_bits == 4:
             raise QuantizationError(
-                "4-bit weights need backend='native' (--backend native): torch has no such kernel for float32 that is fast and saves"
+                "4-bit weights need backend='native' (--backend native): torch has no such kernel "
+                "for float32 that is fast and saves"
             )
 
     @property
@@ -38,5 +42,5 @@ class Backend:
     def in_use(self) -> Iterator[core.Backend]:
         if self.is_native:
             native.isa()  # which loads the runtime, and checks JITQUANT_ISA
-        with using_engine(self.engine):
+        with torch.using_engine(self.engine):
             yield core.NativeBackend(int(self.weight_bits)) if self.is_native else core.TorchBackend()

@@ -10,6 +10,8 @@ import torch
 from jitquant._base.errors import QuantizationError
 
 KERNEL_PREFIX = "jitquant::"
+FORMAT_METHOD = "_jitquant_runtime_format"
+_FORMAT_OP = "jitquant::needs_runtime_format_"
 
 
 def library_path() -> Path:
@@ -28,3 +30,12 @@ def isa() -> str:
         return str(torch.ops.jitquant.isa())
     except RuntimeError as error:
         raise QuantizationError(str(error)) from None
+
+
+def is_needed_by(module: object) -> bool:
+    return isinstance(module, torch.jit.ScriptModule) and module._c._has_method(FORMAT_METHOD)
+
+
+def why_op_is_missing(name: str) -> str:
+    lack = f"format {name.removeprefix(_FORMAT_OP)}" if name.startswith(_FORMAT_OP) else f"the op {name}"
+    return f"needs a newer runtime than this jitquant has, one with {lack}: upgrade jitquant"

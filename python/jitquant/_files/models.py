@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.jit import ScriptModule
 
+from jitquant._backend import native
 from jitquant._base.calls import submodules
 from jitquant._base.errors import QuantizationError, gist
 from jitquant._base.notes import no_deprecation_warnings
@@ -77,6 +78,7 @@ class _BytesPath(os.PathLike[bytes]):
 
 
 def _load(path: Path, extra_files: dict[str, Any]) -> ScriptModule:
+    native.load()
     try:
         with no_deprecation_warnings():
             module: ScriptModule = torch.jit.load(_BytesPath(path), "cpu", extra_files)
@@ -167,6 +169,8 @@ def _why_not_loaded(path: Path, error: Exception) -> str:
             f"{path} is from optimize_for_mobile, and holds weights packed for {name}, which this torch "
             f"cannot load: before that step, {_SAVE_PLAINLY}"
         )
+    if name.startswith(native.KERNEL_PREFIX):
+        return f"{path} {native.why_op_is_missing(name)}"
     if name.startswith(("aten::", "prim::")):
         return f"{path} uses {name}, which torch {torch.__version__} lacks: use the torch that saved it"
     return (

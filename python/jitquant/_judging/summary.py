@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from jitquant._backend import native
 from jitquant._base.calls import Sample
 from jitquant._judging import measure
 from jitquant._judging.reference import Reference
@@ -38,7 +39,7 @@ def summarize(
         for side in (0, 1)
     )
     sqnr, agreement, divergence = worst_of(methods)
-    return Report(
+    report = Report(
         [],
         engine,
         *sizes,
@@ -50,4 +51,9 @@ def summarize(
         methods=methods,
         cpu=measure.cpu_name(),
         threads=torch.get_num_threads(),
+    )
+    return (
+        replace(report, engine="", backend="native", isa=native.isa())
+        if native.is_needed_by(module)
+        else report
     )

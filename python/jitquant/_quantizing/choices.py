@@ -61,7 +61,8 @@ def unmet(choices: Choices, layers: Sequence[Layer]) -> list[str]:
         f"{layer.name!r} is {layer.precision}, not {choices[layer.name][0]} as the recipe asks"
         + (f": {layer.reason}" if layer.reason else "")
         for layer in layers
-        if layer.name in choices and choices[layer.name][0] != layer.precision
+        if layer.name in choices
+        and choices[layer.name][0] != layer.precision
         and (choices[layer.name][0], layer.precision) != ("dynamic", "per_row")  # which is no worse
     ]
 

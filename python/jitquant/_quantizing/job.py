@@ -61,7 +61,9 @@ class Job:
 
     def convert(self, steps: Choices, notes: Notes | None = None, debug: bool = False) -> ScriptModule:
         with self._backend.in_use() as backend, (Notes() if notes is None else notes).from_core():
-            return wrap(core.convert_tuned(self._prepared, debug, self.defaults | steps | self.fixed, backend))
+            return wrap(
+                core.convert_tuned(self._prepared, debug, self.defaults | steps | self.fixed, backend)
+            )
 
     def trial(self, steps: Choices) -> core.Trial:
         with self._backend.in_use() as backend:

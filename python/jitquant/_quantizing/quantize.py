@@ -64,7 +64,7 @@ def quantize(
     min_agreement: float | None = None,
     max_seconds: float | None = None,
     backend: Literal["torch", "native"] = "torch",
-    weight_bits: Literal[8, 4] = 8,
+    weight_bits: int = 8,
 ) -> Result:
     """Quantizes each layer in the way that suits it, and measures the result against float.
 
@@ -73,7 +73,8 @@ def quantize(
     until it meets the default target, or those that are given: `min_sqnr` in dB, `min_agreement` as a share
     of decisions, and `max_drop` of `metric`, for which higher is better. `skip` and `recipe` fix the
     precision of single layers. `keep` names submodules that stay callable, and attributes that stay settable.
-    The `"native"` backend needs `jitquant.runtime` where the result runs, and can give linear layers 4-bit weights.
+    The `"native"` backend needs `jitquant.runtime` where the result runs, and can give linear layers 4-bit
+    weights.
     """
     started = time.monotonic()
     kernels = Backend(backend, engine, weight_bits)
@@ -113,7 +114,9 @@ def quantize(
         warnings.warn(text, stacklevel=2)
     steps = outcome.choices
     report = replace(report, measured_on=measured_on, warnings=list(notes))
-    return Result(outcome.module, report, _refuse_qdq if kernels.is_native else lambda: job.convert(steps, debug=True))
+    return Result(
+        outcome.module, report, _refuse_qdq if kernels.is_native else lambda: job.convert(steps, debug=True)
+    )
 
 
 def preview(model: ScriptModule) -> list[Layer]:
@@ -124,7 +127,9 @@ def preview(model: ScriptModule) -> list[Layer]:
 
 
 def _refuse_qdq() -> ScriptModule:
-    raise QuantizationError("a result of the native backend has no Q/DQ form: to export, quantize with backend='torch'")
+    raise QuantizationError(
+        "a result of the native backend has no Q/DQ form: to export, quantize with backend='torch'"
+    )
 
 
 def _calibrate(

@@ -60,7 +60,7 @@ class Report:
     """The layers and the totals. SQNR, agreement and divergence are the worst of any output, if measured."""
 
     layers: list[Layer]
-    engine: str
+    engine: str  # empty on the native backend
     float_bytes: int
     quantized_bytes: int
     float_latency_ms: float | None = None
@@ -78,6 +78,8 @@ class Report:
     dropped: list[str] = field(default_factory=list)  # methods and attributes, other than parameters
     float_top1: float | None = None
     quantized_top1: float | None = None
+    backend: str = "torch"
+    isa: str = ""  # the instruction set that the native kernels were measured on
 
     @property
     def recipe(self) -> dict[str, Any]:

@@ -81,7 +81,13 @@ def summary_rows(report: Report) -> list[Row]:
 
 def headline(report: Report) -> str:
     count = sum(layer.precision != "float" for layer in report.layers)
-    return f"Quantized {count} of {len(report.layers)} layers for the {report.engine} engine."
+    return f"Quantized {count} of {len(report.layers)} layers for {kernels_of(report)}."
+
+
+def kernels_of(report: Report) -> str:
+    if report.backend == "native":
+        return f"the native backend, which runs on {report.isa} here"
+    return f"the {report.engine} engine"
 
 
 def remarks(report: Report) -> list[str]:

@@ -34,7 +34,9 @@ from jitquant.cli._terminal import ExitCode, log, terminal
 _KEPT_FOR_TIMING = 8
 _PROGRESS_EVERY = 100
 _FIGURES = (
+    "backend",
     "engine",
+    "isa",
     "cpu",
     "threads",
     "float_bytes",
@@ -139,9 +141,8 @@ def compare(
             }
         )
         show_figures(term, report)
-        term.line(
-            f"Calls: {counts.total()}. Engine: {report.engine}. Threads: {report.threads}. CPU: {report.cpu}."
-        )
+        kernels = f"Backend: native, on {report.isa}" if report.isa else f"Engine: {report.engine}"
+        term.line(f"Calls: {counts.total()}. {kernels}. Threads: {report.threads}. CPU: {report.cpu}.")
         if not report.target_met:
             term.error(why_missed(report, target))
             raise typer.Exit(ExitCode.BELOW_THRESHOLD)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from torch.jit import ScriptModule
 from torch.jit.mobile import _load_for_lite_interpreter
 
+from jitquant._backend.choice import Backend
 from jitquant._base.errors import QuantizationError, gist
 from jitquant._base.weights import require_room_to_save
 from jitquant.cli._signature import Arguments
@@ -40,10 +41,18 @@ _EXTRAS = {
 }
 
 
-def choose_format(given: Format | None, output: Path, has_inputs: bool) -> Format:
+def choose_format(given: Format | None, output: Path, has_inputs: bool, backend: Backend) -> Format:
     """The format to write. Raises now if writing it could only fail after the long work."""
     chosen = given or _BY_SUFFIX.get(output.suffix.lower(), Format.torchscript)
+    if chosen is Format.ondevice and backend.weight_bits != 8:
+        raise QuantizationError(
+            "--format ondevice has only 8-bit weights, as no accuracy is checked on the device"
+        )
     if chosen.is_export:
+        if backend.is_native:
+            raise QuantizationError(
+                f"--format {chosen.value} runs on another runtime's kernels: leave out --backend native"
+            )
         extra, packages = _EXTRAS[chosen]
         if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
             raise QuantizationError(

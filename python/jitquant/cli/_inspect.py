@@ -9,6 +9,7 @@ from pathlib import Path
 from torch.jit import ScriptModule
 
 import jitquant
+from jitquant._backend import native
 from jitquant._base.calls import public_methods
 from jitquant._base.errors import QuantizationError
 from jitquant._base.weights import bytes_by_module
@@ -36,6 +37,7 @@ def inspect(model: _options.ModelArgument, as_json: _options.JsonOption = False)
         log.info("Loading %s", model)
         module, extra_files = load_model(model)
         schemas = {name: module._c._get_method(name).schema for name in module._c._method_names()}
+        is_native = schemas.pop(native.FORMAT_METHOD, None) is not None
         if "forward" not in schemas:  # then its children are what is called
             schemas |= {
                 name: m.schema for name, m in public_methods(module._c).items() if name.count(".") == 1
@@ -65,6 +67,7 @@ def inspect(model: _options.ModelArgument, as_json: _options.JsonOption = False)
                 "bytes_by_part": parts,
                 "bytes_by_module": modules,
                 "quantized": quantized,
+                "backend": "native" if is_native else "torch" if quantized else None,
                 "refusal": refusal,
                 "layers": [asdict(layer) for layer in layers],
             }
@@ -74,7 +77,9 @@ def inspect(model: _options.ModelArgument, as_json: _options.JsonOption = False)
             term.line(f"Traced with {traced}")
         if extra_files:
             term.line(f"Extra files: {', '.join(extra_files)}")
-        if traced or extra_files:
+        if is_native:
+            term.line(f"Needs the native runtime: {native.library_path().name}")
+        if traced or extra_files or is_native:
             term.line()
         shares = [*parts.items(), ("total", total)]
         term.table(("Part of the file", "Size", "Share"), _share_rows(shares, total), right=(1, 2))

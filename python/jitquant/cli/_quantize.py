@@ -12,6 +12,7 @@ import typer
 from torch.jit import ScriptModule
 
 import jitquant
+from jitquant._backend.choice import Backend
 from jitquant._backend.torch import using_engine
 from jitquant._base.errors import QuantizationError
 from jitquant._base.notes import quietly
@@ -42,6 +43,11 @@ class Mode(str, Enum):
     auto = "auto"
     static = "static"
     dynamic = "dynamic"
+
+
+class BackendName(str, Enum):
+    torch = "torch"
+    native = "native"
 
 
 def quantize(
@@ -92,6 +98,17 @@ def quantize(
     mode: Annotated[
         Mode, typer.Option("--mode", metavar="MODE", help="static, dynamic, or auto to choose by layer.")
     ] = Mode.auto,
+    backend: Annotated[
+        BackendName,
+        typer.Option(
+            "--backend",
+            metavar="BACKEND",
+            help="torch: the file loads in stock PyTorch. native: it is faster, and needs our runtime.",
+        ),
+    ] = BackendName.torch,
+    weight_bits: Annotated[
+        int, typer.Option(metavar="BITS", help="8, or 4 for the linear layers of the native backend.")
+    ] = 8,
     engine: _options.EngineOption = None,
     threads: _options.ThreadsOption = None,
     recipe: Annotated[
@@ -126,7 +143,8 @@ def quantize(
         _options.use_threads(threads)
         decoders = _preprocessing.decoders(term, preset, size, crop, mean, std, sample_rate, window)
         reading = Reading(layout, batch_size, keys, decoders)
-        chosen = choose_format(file_format, output, inputs is not None)
+        kernels = Backend(backend.value, engine.value if engine else None, weight_bits)
+        chosen = choose_format(file_format, output, inputs is not None, kernels)
         tuning = (
             skip,
             keep,
@@ -181,7 +199,9 @@ def quantize(
         if samples:
             term.note("Inputs", str(samples))
         if chosen is Format.ondevice:
-            write_for_device(term, module, extra_files, mode is Mode.static, samples, output, force)
+            write_for_device(
+                term, module, extra_files, mode is Mode.static, backend.value, samples, output, force
+            )
             return
         if labelled := held_out or samples:
             top_one = top_one or from_subfolders(term, reference, labelled)
@@ -192,7 +212,7 @@ def quantize(
                 module,
                 samples,
                 mode=mode.value,
-                engine=engine.value if engine else None,
+                engine=kernels.engine,
                 skip=skip or (),
                 min_sqnr=target.min_sqnr,
                 recipe=decisions,
@@ -200,6 +220,8 @@ def quantize(
                 validation=held_out,
                 min_agreement=target.min_agreement,
                 max_seconds=max_seconds,
+                backend=backend.value,
+                weight_bits=weight_bits,
             )
         figures, export = result.report, None
         if chosen.is_export and samples and figures.target_met:
@@ -209,7 +231,7 @@ def quantize(
             figures = report_on(export, figures, reference, target, samples, held_out)
         if top_one and labelled:
             log.info("Measuring top-1 accuracy")
-            with using_engine(figures.engine):
+            with using_engine(kernels.engine):
                 answered = (sample for sample in labelled if not export or sample.method == "forward")
                 top_one.measure(reference, export or result.module, answered)
             figures = top_one.added_to(figures)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import torch
 from pipeline.tools import ENGINES, dynamic, static
-from support import engine, function, module, saved, unoptimized
+from support import engine, function, module, reloaded, saved, unoptimized
 from torch import Tensor, nn
 
 from fuzz.draws import DRAWS, Dice
@@ -182,6 +182,11 @@ def faults_in_onnx_runtime(case):
 def check(case, flow):
     if flow == "onnx":
         faults = list(faults_in_onnx_runtime(case))
+    elif flow.startswith("native"):
+        with unoptimized(case.model):
+            loaded = reloaded(quantized(case.model, case.accepted, **QUANTIZE_OPTIONS[flow]).module)
+            with unoptimized(loaded):
+                faults = list(differences(case, loaded))
     else:
         with engine(case.engine), unoptimized(case.model):
             if flow == "dropin":

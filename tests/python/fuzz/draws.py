@@ -1,4 +1,4 @@
-"""For each row of the op table: random arguments and shapes, of which float accepts some and rejects others."""
+"""For each row of the op table: random arguments and shapes, not all of which float accepts."""
 
 import math
 from dataclasses import dataclass, field

@@ -17,7 +17,12 @@ import jitquant.ondevice
 from jitquant._judging import measure
 
 # Each entry is a flow through `jitquant.quantize`, both for programs and for single ops.
-QUANTIZE_OPTIONS = {"auto": {}, "forced_static": {"mode": "static"}}
+QUANTIZE_OPTIONS = {
+    "auto": {},
+    "forced_static": {"mode": "static"},
+    "native": {"backend": "native"},
+    "native_static": {"backend": "native", "mode": "static"},
+}
 
 
 def quantized(model, inputs, **options):
@@ -81,10 +86,9 @@ def methods(program):
     return reloaded(result).net if "net" in called or "forward" not in names else None
 
 
-def ondevice(program):
-    model = reloaded(
-        jitquant.ondevice.prepare(program.model, mode="static" if program.seed % 2 else "dynamic")
-    )
+def ondevice(program, backend="torch"):
+    mode = "static" if program.seed % 2 else "dynamic"
+    model = reloaded(jitquant.ondevice.prepare(program.model, mode=mode, backend=backend))
     model.reset_observers_forward()
     run(model, program.inputs, ["observe_forward"])
     run(model, program.inputs[:1], ["quantize_forward"])
@@ -127,12 +131,16 @@ FLOWS = {flow.__name__: flow for flow in (static, dynamic, methods, ondevice, to
 FLOWS |= {name: functools.partial(through_quantize, **options) for name, options in QUANTIZE_OPTIONS.items()}
 
 
+FLOWS["native_ondevice"] = functools.partial(ondevice, backend="native")
+
+
 def flows_for(seed):
     return [
         "static",
         "dynamic",
         "auto",
-        *{0: ["ondevice"], 1: ["torchs_steps"], 2: ["methods"]}.get(seed % 5, []),
+        "native" if seed % 4 else "native_static",
+        *{0: ["ondevice"], 1: ["torchs_steps"], 2: ["methods"], 3: ["native_ondevice"]}.get(seed % 5, []),
         *{3: ["exported"], 4: ["onnx"]}.get(seed % 300, []),
     ]
 
@@ -153,9 +161,11 @@ def check(program, flow):
             result = FLOWS[flow](program)
         if result is None:
             return
-        method = "quantized_forward" if flow == "ondevice" else "forward"
+        method = "quantized_forward" if flow.endswith("ondevice") else "forward"
         results = run(result, program.inputs, [method])
     program.check({key.replace(method, "forward"): value for key, value in results.items()})
-    # The other two flows are free to find that layers this small are not worth quantizing, or cannot be.
-    if flow in ("static", "dynamic", "ondevice") and always_runs_a_linear(program.model):
+    if flow.startswith("native"):
+        assert all(kind.startswith("jitquant::") for kind in kernels(result, method))
+    # The other flows are free to find that layers this small are not worth quantizing, or cannot be.
+    if flow in ("static", "dynamic", "ondevice", "native_static") and always_runs_a_linear(program.model):
         assert kernels(result, method), "nothing was quantized"

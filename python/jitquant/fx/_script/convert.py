@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from jitquant._backend.torch import KERNEL_PREFIXES
+from jitquant._backend.choice import KERNEL_PREFIXES
 from jitquant._base.errors import QuantizationError
 from jitquant.fx._aten.export import export_dynamic
 from jitquant.fx._aten.torch_private import free_sequence_lengths, has_script_hooks

@@ -1,0 +1,167 @@
+#include "reference.h"
+#include "runtime/convolution.h"
+
+namespace jitquant::runtime {
+namespace {
+
+int64_t volumeOf(const Extents& extents) {
+  return extents[0] * extents[1] * extents[2];
+}
+
+Extents placeIn(const Extents& extents, int64_t index) {
+  return {index / extents[2] / extents[1], index / extents[2] % extents[1], index % extents[2]};
+}
+
+struct Drawn {
+  Geometry geometry;
+  Extents extents{1, 1, 1};
+};
+
+Drawn anyConvolution(Dice& dice, bool isDepthwise, bool transposed, int64_t groups) {
+  Drawn drawn{{transposed, true, groups, groups, groups, dice.among({1, 2, 2, 2, 3})}};
+  Geometry& geometry = drawn.geometry;
+  if (!isDepthwise) {
+    const int64_t most = groups == 1 && geometry.dims < 3 ? 70 : 9;
+    geometry.inputChannels *= dice.oneIn(3) ? dice.among({8, 16, 32}) : dice.between(1, most);
+    geometry.outputChannels *= dice.between(2, most);
+  }
+  const bool isUsual = dice.oneIn(2);
+  const int64_t size = dice.among({1, 3, 3, 5}), stride = dice.among({1, 1, 2});
+  for (int64_t axis = kAxes - geometry.dims; axis < kAxes; ++axis) {
+    Window& window = geometry.windows[axis];
+    window = isUsual ? Window{size, stride, 1, size / 2, size / 2}
+                     : Window{dice.between(1, 4), dice.between(1, 3), dice.between(1, 2), dice.between(0, 3),
+                              dice.between(transposed ? -1 : 0, 3)};
+    const int64_t padding = window.before + window.after;
+    const int64_t least = transposed ? std::max<int64_t>(0, padding - window.span()) + 2
+                                     : std::max<int64_t>(1, window.span() - padding);
+    drawn.extents[axis] = least + dice.between(0, geometry.dims == 1   ? 300
+                                                  : geometry.dims == 3 ? 3
+                                                  : isDepthwise        ? 40
+                                                                       : 12);
+  }
+  return drawn;
+}
+
+// Any four whole numbers of this size leave the kernels their room.
+Floats exactWeights(Dice& dice, int64_t count) {
+  Floats weights(count);
+  std::ranges::generate(weights, [&] { return static_cast<float>(dice.between(-32, 32)); });
+  return dice.oneIn(6) ? Floats(count, 32) : weights;
+}
+
+// `weight` lies as in torch, and `input(pixel, channel)` gives a value.
+template <typename Input>
+Doubles convolved(const Drawn& drawn, int64_t images, const Floats& weight, const Input& input) {
+  const Geometry& g = drawn.geometry;
+  const Extents outputs = outputExtents(g, drawn.extents),
+                window{g.windows[0].size, g.windows[1].size, g.windows[2].size};
+  const Extents &near = g.transposed ? drawn.extents : outputs, &far = g.transposed ? outputs : drawn.extents;
+  const int64_t ins = g.inputChannels / g.groups, outs = g.outputChannels / g.groups, taps = volumeOf(window);
+  Doubles result(images * volumeOf(outputs) * g.outputChannels);
+  for (int64_t i = 0; i < images * volumeOf(near) * taps; ++i) {
+    const int64_t tap = i % taps, own = i / taps % volumeOf(near), image = i / taps / volumeOf(near);
+    int64_t reached = 0;
+    for (int64_t axis = 0; axis < kAxes && reached >= 0; ++axis) {
+      const Window& w = g.windows[axis];
+      const int64_t position =
+          placeIn(near, own)[axis] * w.stride + placeIn(window, tap)[axis] * w.dilation - w.before;
+      reached = position < 0 || position >= far[axis] ? -1 : reached * far[axis] + position;
+    }
+    if (reached < 0) continue;
+    double* sums = &result[(image * volumeOf(outputs) + (g.transposed ? reached : own)) * g.outputChannels];
+    for (int64_t c = 0; c < g.inputChannels; ++c) {
+      const double x = input(image * volumeOf(drawn.extents) + (g.transposed ? own : reached), c);
+      for (int64_t n = 0, first = c / ins * outs; n < outs; ++n)
+        sums[first + n] +=
+            x * weight[(g.transposed ? c * outs + n : (first + n) * ins + c % ins) * taps + tap];
+    }
+  }
+  return result;
+}
+
+// Lays whole numbers out as the packers would, with one scale for all.
+struct PackedConvolution {
+  PackedConvolution(const Geometry& g, const Floats& weight, float scale, const Floats& bias,
+                    const Floats& zeroPoints)
+      : channels(kChannelRows * g.phases() * g.outputChannels) {
+    const int64_t columns = g.phases() * g.outputChannels, depth = g.depth(), outputs = g.matrixOutputs(),
+                  inputs = g.inputChannels / g.matrices(), matrixBytes = packedBytes(outputs, depth, 8);
+    Floats matrices(columns * depth);
+    arrangeWeight(g, weight.data(), matrices.data());
+    packed.resize(g.isDepthwise() ? matrices.size() : columns / outputs * matrixBytes);
+    for (int64_t n = 0; n < columns; ++n) {
+      channels[kScaleRow * columns + n] = scale;
+      channels[kBiasRow * columns + n] = bias[n % g.outputChannels];
+      for (int64_t k = 0; k < depth; ++k) {
+        const float level = matrices[n * depth + k];
+        packed[g.isDepthwise() ? k * columns + n
+                               : n / outputs * matrixBytes + packedOffset(n % outputs, k, depth)] =
+            static_cast<uint8_t>(static_cast<int>(level));
+        channels[kSumRow * columns + n] += level;
+        if (!zeroPoints.empty())
+          channels[kShiftRow * columns + n] +=
+              level * zeroPoints[n / outputs % g.matrices() * inputs + k % inputs];
+      }
+    }
+  }
+
+  Bytes packed;
+  Floats channels;
+};
+
+void tryConvolution(const Kernels& kernels, Dice& dice, const Drawn& drawn, bool hasLevels) {
+  const Geometry& g = drawn.geometry;
+  const int64_t images = dice.between(1, 2), taps = g.windows[0].size * g.windows[1].size * g.windows[2].size;
+  Rows input(dice, images * volumeOf(drawn.extents), g.inputChannels, hasLevels);
+  const Floats weight = exactWeights(dice, g.outputChannels * g.inputChannels / g.groups * taps),
+               bias = dice.reals(g.outputChannels);
+  const float scale = (hasLevels ? 1e-3F : 0.05F) / std::sqrt(static_cast<float>(g.depth()));
+  const PackedConvolution layer(g, weight, scale, bias, input.zeroPoints);
+  Doubles exact = convolved(drawn, images, weight, [&](int64_t pixel, int64_t c) {
+    return input.at(pixel, c) / (hasLevels ? input.scales[c] : 1);
+  });
+  for (size_t i = 0; i < exact.size(); ++i) exact[i] = exact[i] * scale + bias[i % bias.size()];
+  expectThroughEpilogue(
+      dice, exact, volumeOf(outputExtents(g, drawn.extents)), g.outputChannels,
+      [&](const Epilogue& epilogue, const Threads& threads) {
+        convolve(
+            {g, input.source(), images, drawn.extents, layer.packed.data(), layer.channels.data(), epilogue},
+            kernels, threads);
+      },
+      hasLevels ? 0 : 0.02);
+}
+
+TEST(Convolution, Dense) {
+  onEveryPath(200, [](const Kernels& kernels, Dice& dice) {
+    tryConvolution(kernels, dice, anyConvolution(dice, false, false, 1), true);
+  });
+}
+
+TEST(Convolution, Grouped) {
+  onEveryPath(60, [](const Kernels& kernels, Dice& dice) {
+    tryConvolution(kernels, dice, anyConvolution(dice, false, false, dice.between(2, 6)), true);
+  });
+}
+
+TEST(Convolution, Depthwise) {
+  onEveryPath(200, [](const Kernels& kernels, Dice& dice) {
+    tryConvolution(kernels, dice,
+                   anyConvolution(dice, true, false, dice.between(2, dice.oneIn(4) ? 150 : 40)), true);
+  });
+}
+
+TEST(Convolution, Transposed) {
+  onEveryPath(80, [](const Kernels& kernels, Dice& dice) {
+    tryConvolution(kernels, dice, anyConvolution(dice, false, true, dice.among({1, 1, 2, 3})), true);
+  });
+}
+
+TEST(Convolution, WithARangeForEachWindow) {
+  onEveryPath(40, [](const Kernels& kernels, Dice& dice) {
+    tryConvolution(kernels, dice, anyConvolution(dice, false, false, 1), false);
+  });
+}
+
+}  // namespace
+}  // namespace jitquant::runtime

@@ -1,0 +1,107 @@
+#include "reference.h"
+#include "runtime/resampling.h"
+
+namespace jitquant::runtime {
+namespace {
+
+TEST(Elementwise, AppliesItsEpilogue) {
+  onEveryPath(200, [](const Kernels& kernels, Dice& dice) {
+    const int64_t images = dice.between(1, 3), pixels = dice.between(1, 200),
+                  channels = dice.between(1, dice.oneIn(3) ? 4 : 70);
+    Rows input(dice, images * pixels, channels, dice.oneIn(2), dice.oneIn(8) ? 50 : 0.05F);
+    const bool isPlanar = !input.grid().scales && dice.oneIn(2);
+    Doubles exact;
+    for (int64_t row = 0; row < images * pixels; ++row) {
+      for (int64_t c = 0; c < channels; ++c)
+        exact.push_back(isPlanar ? input.floats[(row / pixels * channels + c) * pixels + row % pixels]
+                                 : input.at(row, c));
+    }
+    expectThroughEpilogue(
+        dice, exact, pixels, channels, [&](const Epilogue& epilogue, const Threads& threads) {
+          kernels.elementwise({input.source(), images, pixels, channels, isPlanar, false, epilogue}, threads);
+        });
+  });
+}
+
+TEST(Elementwise, KeepsNanInFloats) {
+  onEveryPath(40, [](const Kernels& kernels, Dice& dice) {
+    const Floats input{NAN, 1e30F, -1e30F, 0};
+    Floats got(input.size());
+    const Epilogue epilogue{dice.any<Activation>(), 0.25F, 6, Combine::None, {}, {got.data(), 4}};
+    kernels.elementwise({{input.data(), 4}, 1, 1, 4, false, false, epilogue}, threadsOf(1));
+    EXPECT_TRUE(std::isnan(got[0]));
+    for (const int i : {1, 2, 3}) {
+      const double want = activated(epilogue, input[i]);
+      EXPECT_NEAR(got[i], want, 1e-4 * std::max(1.0, std::abs(want)));
+    }
+  });
+}
+
+TEST(Elementwise, MultipliesByAGateForEachImage) {
+  onEveryPath(60, [](const Kernels& kernels, Dice& dice) {
+    const int64_t images = dice.between(1, 3), pixels = dice.between(1, 200), channels = dice.between(1, 150);
+    Rows input(dice, images * pixels, channels, dice.oneIn(2)), gates(dice, images, channels, dice.oneIn(2)),
+        target(dice, images * pixels, channels, dice.oneIn(2));
+    const Epilogue epilogue{.combine = Combine::Multiply,
+                            .other = gates.source(),
+                            .target = {target.data(), channels, target.grid()}};
+    kernels.elementwise({input.source(), images, pixels, channels, false, true, epilogue}, threadsOf(3));
+    for (int64_t i = 0; i < images * pixels * channels; ++i) {
+      const int64_t row = i / channels, c = i % channels;
+      const double step = target.grid().scales ? target.scales[c] : 0,
+                   want = input.at(row, c) * gates.at(row / pixels, c);
+      ASSERT_NEAR(step == 0
+                      ? want
+                      : std::clamp(want, -target.zeroPoints[c] * step, (255 - target.zeroPoints[c]) * step),
+                  target.at(row, c), step / 2 + 1e-4);
+    }
+  });
+}
+
+// Which inputs an output reads is tested against torch's ops, in tests/python/native.
+TEST(Resample, ReducesWhatTheTapsName) {
+  onEveryPath(200, [](const Kernels& kernels, Dice& dice) {
+    const auto kind = dice.any<Resampling>();
+    const int64_t images = dice.between(1, 2), channels = dice.between(1, dice.oneIn(3) ? 150 : 20);
+    const bool isGlobal = kind == Resampling::Adaptive && dice.oneIn(2);
+    const auto anyAxis = [&](int64_t most) {
+      const int64_t size = dice.between(1, 3), inputs = dice.between(1, most);
+      if (kind >= Resampling::Adaptive)
+        return AxisTaps::resize(kind, inputs, isGlobal ? 1 : dice.between(1, most));
+      return AxisTaps::pool(kind, inputs + size - 1, {size, dice.between(1, 2), 1, size / 2, size / 2},
+                            dice.oneIn(2));
+    };
+    const std::array axes{anyAxis(2), anyAxis(12), anyAxis(12)};
+    const Taps z = axes[0].taps(), y = axes[1].taps(), x = axes[2].taps();
+    Rows input(dice, images * z.inputs * y.inputs * x.inputs, channels, !dice.oneIn(3));
+    const int64_t pixels = z.outputs * y.outputs * x.outputs;
+    Doubles exact(images * pixels * channels, kind == Resampling::Max ? -INFINITY : 0);
+    for (int64_t row = 0; row < images * pixels; ++row) {
+      const int64_t a = row / x.outputs / y.outputs % z.outputs, b = row / x.outputs % y.outputs,
+                    c = row % x.outputs;
+      for (int64_t i = z.starts[a]; i < z.starts[a + 1]; ++i) {
+        for (int64_t j = y.starts[b]; j < y.starts[b + 1]; ++j) {
+          for (int64_t k = x.starts[c]; k < x.starts[c + 1]; ++k) {
+            const int64_t pixel =
+                ((row / pixels * z.inputs + z.positions[i]) * y.inputs + y.positions[j]) * x.inputs +
+                x.positions[k];
+            for (int64_t n = 0; n < channels; ++n) {
+              double& sum = exact[row * channels + n];
+              sum = kind == Resampling::Max
+                        ? std::max(sum, input.at(pixel, n))
+                        : sum + input.at(pixel, n) * z.weights[i] * y.weights[j] * x.weights[k];
+            }
+          }
+        }
+      }
+    }
+    expectThroughEpilogue(
+        dice, exact, pixels, channels, [&](const Epilogue& epilogue, const Threads& threads) {
+          kernels.resample({input.source(), images, channels, {z, y, x}, kind == Resampling::Max, epilogue},
+                           threads);
+        });
+  });
+}
+
+}  // namespace
+}  // namespace jitquant::runtime

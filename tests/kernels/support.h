@@ -1,0 +1,93 @@
+// Seeded draws, and the paths and threads that each kernel is tried on.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <random>
+#include <thread>
+
+#include "runtime/paths.h"
+
+namespace jitquant::runtime {
+
+using Floats = std::vector<float>;
+using Doubles = std::vector<double>;
+using Bytes = std::vector<uint8_t>;
+
+class Dice {
+ public:
+  explicit Dice(int seed) : engine_(seed) {}
+
+  int64_t between(int64_t low, int64_t high) {
+    return low + static_cast<int64_t>(engine_() % (high - low + 1));
+  }
+  bool oneIn(int64_t count) { return between(1, count) == 1; }
+  float real(float low, float high) {
+    return low + (high - low) * static_cast<float>(between(0, 1 << 20)) / (1 << 20);
+  }
+  int64_t among(std::initializer_list<int64_t> values) {
+    return values.begin()[between(0, std::ssize(values) - 1)];
+  }
+
+  template <typename Enum>
+  Enum any() {
+    return static_cast<Enum>(between(0, static_cast<int64_t>(Enum::Count) - 1));
+  }
+
+  Floats reals(int64_t count, float low = -1, float high = 1) {
+    Floats values(count);
+    for (float& value : values) value = real(low, high);
+    return values;
+  }
+
+  // At times all of one size and sign, which is the worst for sums of 16 bits.
+  Floats weights(int64_t count) { return oneIn(5) ? Floats(count, oneIn(2) ? 1.F : -1.F) : reals(count); }
+
+  Bytes levels(int64_t count) {
+    Bytes values(count, 255);
+    if (!oneIn(5)) std::ranges::generate(values, [&] { return between(0, 255); });
+    return values;
+  }
+
+ private:
+  std::mt19937_64 engine_;
+};
+
+inline Threads threadsOf(int64_t count) {
+  return {count, [](int64_t tasks, Threads::Body body, void* context) {
+            std::vector<std::jthread> workers;
+            for (int64_t task = 0; task < tasks; ++task) workers.emplace_back(body, task, task + 1, context);
+          }};
+}
+
+// Calls `trial(kernels, dice)` with each seed, on each path that this CPU has.
+template <typename Trial>
+void onEveryPath(int seeds, const Trial& trial) {
+  for (const Path& path : allPaths()) {
+    for (int seed = 0; path.runsHere && seed < seeds && !testing::Test::HasFailure(); ++seed) {
+      SCOPED_TRACE(testing::Message() << path.name << ", seed " << seed);
+      Dice dice(seed);
+      trial(*path.kernels, dice);
+    }
+  }
+}
+
+inline double largestOf(const Doubles& values) {
+  double largest = 0;
+  for (const double value : values) largest = std::max(largest, std::abs(value));
+  return largest;
+}
+
+inline void expectNear(const Doubles& want, const Floats& got, double tolerance) {
+  ASSERT_EQ(want.size(), got.size());
+  for (size_t i = 0; i < want.size(); ++i) {
+    if (!std::isnan(want[i]) || !std::isnan(got[i])) {
+      ASSERT_NEAR(want[i], got[i], tolerance) << "at " << i;
+    }
+  }
+}
+
+}  // namespace jitquant::runtime

@@ -1,0 +1,113 @@
+"""Convolutional networks on the native backend, which stay in int8 from their first layer to their last."""
+
+import itertools
+
+import pytest
+import torch
+from pipeline.tools import compiled, precisions
+from support import assert_close, assert_identical, batches, bn, chain, conv, kinds, nodes, run
+from torch import nn
+
+from native.tools import calls, native
+
+pytestmark = pytest.mark.usefixtures("untimed")
+
+
+def pictures(channels=4):
+    return batches(2, channels, 13, 12)
+
+
+def rounded_results(model):
+    """For each call with an epilogue, whether it gives int8."""
+    found = [node for node in nodes(model.graph) if "output_grid" in node.schema()]
+    return [list(node.inputs())[-2].type().kind() == "TensorType" for node in found]
+
+
+LAYERS = {
+    "1d": lambda: nn.Conv1d(6, 9, 4, 2, 3, 2),
+    "1d depthwise": lambda: nn.Conv1d(6, 6, 7, padding=3, groups=6),
+    "1d transposed": lambda: nn.ConvTranspose1d(6, 5, 8, 4, 2),
+    "2d same": lambda: nn.Conv2d(6, 20, (2, 3), padding="same"),
+    "2d reflected": lambda: nn.Conv2d(6, 8, 3, padding=1, padding_mode="reflect"),
+    "2d grouped": lambda: nn.Conv2d(6, 9, 3, 2, 1, groups=3, bias=False),
+    "2d depthwise": lambda: nn.Conv2d(6, 6, 5, 2, 2, groups=6),
+    "2d multiplied": lambda: nn.Conv2d(6, 12, 3, dilation=2, groups=6),
+    "2d transposed": lambda: nn.ConvTranspose2d(6, 4, (3, 2), (2, 3), (1, 0), (1, 2), groups=2),
+    "3d": lambda: nn.Conv3d(6, 7, 3, (1, 2, 1), 1),
+    "3d depthwise": lambda: nn.Conv3d(6, 6, 3, padding=1, groups=6),
+    "3d transposed": lambda: nn.ConvTranspose3d(6, 3, 2, 2),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("name", LAYERS)
+def test_convolution(name):
+    model, shape = chain(LAYERS[name]()), [6, 13, 10, 9][: 1 + int(name[0])]
+    result = native(model, batches(3, *shape))
+    assert calls(result) == {"conv": 1}
+    x = torch.randn(2, *shape)
+    others = [(x[0],), (x[:0],), (x.transpose(1, -1).contiguous().transpose(1, -1),), (x[..., 1:],)]
+    assert_close(run(model, others), run(result, others), 25)
+    assert result(x).is_contiguous()
+    for bad in (x[:, 1:], x[0, 0], x.double(), x[..., :0]):
+        with pytest.raises(RuntimeError):
+            result(bad)
+
+
+@pytest.mark.parametrize(
+    "activation",
+    ["ReLU", "ReLU6", "SiLU", "GELU", "Hardswish", "Hardsigmoid", "Sigmoid", "Tanh", "LeakyReLU"],
+)
+def test_an_activation_is_part_of_its_layer(activation):
+    result = native(chain(conv(), bn(), getattr(nn, activation)(), conv()), pictures())
+    assert set(kinds(result)) - {"prim::Constant", "prim::GetAttr"} == {"jitquant::conv"}
+    assert rounded_results(result) == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("code", "op"),
+    [
+        ("F.max_pool2d(y, 3, 2, 1, ceil_mode=True)", "pool"),
+        ("F.avg_pool2d(y, 3, 2, 1, True, False)", "pool"),
+        ("F.avg_pool2d(y, 2, 2, 1, True)", "pool"),
+        ("F.adaptive_avg_pool2d(y, [5, 7])", "resize"),
+        ("F.interpolate(y, scale_factor=2.0)", "resize"),
+        ("F.interpolate(y, [20, 7], mode='bilinear')", "resize"),
+        ("F.interpolate(y, [20, 7], mode='bilinear', align_corners=True)", "resize"),
+        ("torch.cat([y, self.side(x)], 1)", "cat"),
+        ("y * torch.sigmoid(self.side(y.mean([2, 3], keepdim=True)))", "elementwise"),
+        ("torch.relu(self.side(y) + y)", "conv"),
+    ],
+)
+def test_what_lies_between_convolutions(code, op):
+    last = nn.Conv2d(8 if "cat" in code else 4, 4, 3, padding=1)
+    parts = {"first": conv(), "side": conv(1, 0), "last": last}
+    result = native(compiled(f"y = self.first(x).relu()\nreturn self.last({code})", **parts), pictures())
+    assert op in calls(result)
+    assert not [kind for kind in kinds(result) if kind.startswith("aten::")]
+    assert rounded_results(result)[-2:] == [True, False]
+
+
+def test_padding_is_not_copied():
+    result = native(chain(conv(), nn.ZeroPad2d((0, 1, 2, 3)), conv(padding=0, stride=2)), pictures())
+    assert not [kind for kind in kinds(result) if "pad" in kind]
+
+
+def test_channels_of_very_different_ranges_each_get_a_grid():
+    first, second = conv(), conv(groups=4)
+    gains = torch.tensor([0.3, 1, 10, 30])
+    first.weight.data *= gains.view(-1, 1, 1, 1)
+    first.bias.data *= gains
+    second.weight.data /= gains.view(-1, 1, 1, 1)
+    assert set(precisions(native(chain(first, nn.SiLU(), second), pictures())).values()) == {"static"}
+
+
+def test_an_image_depends_on_neither_its_batch_nor_the_threads():
+    layers = nn.Conv2d(3, 32, 3), nn.ReLU(), nn.Conv2d(32, 32, 3, groups=32), nn.MaxPool2d(2)
+    result = native(chain(*layers, nn.Conv2d(32, 48, 3)), batches(2, 3, 64, 64))
+    x = torch.randn(3, 3, 64, 64)
+    alone = result(x[2:])
+    x[0, 0, 5, 5], x[1] = torch.nan, 1e9
+    for threads, rows in itertools.product((2, 1), (x, x[1:])):
+        torch.set_num_threads(threads)
+        assert_identical(alone, result(rows)[-1:])
