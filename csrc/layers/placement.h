@@ -48,7 +48,7 @@ struct PlacedOp {
 
   // For a backend that rounds for itself. It gets no int8 tensors, and rounded weights only for
   // `weight_only`.
-  std::function<ChannelQParams(Builder&)> insertInputQParams = {};  // if it is static
+  std::function<ChannelQParams(Builder&)> insertInputQParams = {};  // without a scale, if it is not static
   at::Tensor outputRange = {};  // [2, channels]: the ends of each, if they are known
 };
 

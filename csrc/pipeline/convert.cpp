@@ -107,7 +107,7 @@ struct Conversion {
   Module build(bool debug) {
     const bool tuned = settings.isTuned() && !debug;
     if (tuned) {
-      multiplyShortConvs(layers, backend.abilities().roundsForItself, *statics);
+      if (!backend.abilities().roundsForItself) multiplyShortConvs(layers, *statics);
       foldFactors(layers, *statics);
       mergeProjections(layers, *statics);
     }

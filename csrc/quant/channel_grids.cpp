@@ -62,7 +62,7 @@ class RoundingNoise {
 // A finer grid is likelier to cut off values that calibration did not see, so each channel gets the coarsest
 // that is not much noisier than the best.
 at::Tensor chooseFactors(const at::Tensor& shares, const RoundingNoise& noise) {
-constexpr double kTolerance = 2.5;
+  constexpr double kTolerance = 2.5;
   std::vector<std::pair<at::Tensor, double>> candidates;
   for (const double power : {0.25, 0.5, 0.75, 1.0}) {
     for (double least = 1; least > 1e-4; least /= 2) {
@@ -120,7 +120,9 @@ std::pair<int64_t, int64_t> inputLayoutOf(Node* layer, StaticValues& statics) {
 ChannelGrids chooseChannelGrids(const Layers& layers, Calibration& calibration, StaticValues& statics) {
   std::vector<const Layer*> readers;
   for (const Layer& layer : layers) {
-    if (layer.node && layer.has(Precision::Static) && hasRule(layer.node, Rule::Weighted))
+    if (!layer.node || !hasRule(layer.node, Rule::Weighted) || layer.probes.empty()) continue;
+    // A convolution with a range for each window takes just the factors.
+    if (layer.has(Precision::Static) || (layer.has(Precision::PerRow) && hasFamily(layer.node, Family::Conv)))
       readers.push_back(&layer);
   }
   const auto keysOf = [&](const Layer* layer) {

@@ -156,6 +156,12 @@ class WeightlessPlanner {
   std::unordered_map<Value*, Source> sources_;
 };
 
+bool filtersSignal(const Layer& layer, StaticValues& statics) {
+  constexpr int64_t kMostSignalChannels = 2;
+  const auto conv = convOf(layer.node, statics);
+  return conv && conv->inputChannels <= kMostSignalChannels;
+}
+
 void planStatic(Layer& layer, bool isOpen, const Backend& backend, Calibration& calibration,
                 StaticValues& statics) {
   if (const Reason reason = checkCalibration(layer, calibration)) return layer.decline(*reason);
@@ -163,13 +169,15 @@ void planStatic(Layer& layer, bool isOpen, const Backend& backend, Calibration& 
   layer.report.precision = backend.fastest(layer, statics).precision;  // now that its length is known
   const bool inputIsWide = spansTooMuch(layer.probes.front(), calibration);
   const bool isShort = layer.outputLength && *layer.outputLength < kLeastOutputsToWidenWeights;
-  // Rounded weights would leak a spectrum's peaks into its valleys.
-  if (spansTooMuch(layer.probes.back(), calibration) || (inputIsWide && isShort))
-    return layer.decline("its values span too wide a range: 8 bits would round most of them to zero");
-  if (!inputIsWide) return;
+  const bool outputIsWide = spansTooMuch(layer.probes.back(), calibration);
   const bool hasRowRanges =
       backend.abilities().roundsForItself && !backend.lacksKernel(layer.node, formatOf(Precision::PerRow));
-  layer.report.precision = hasRowRanges ? Precision::PerRow : Precision::WeightOnly;
+  // Rounded weights would leak a spectrum's peaks into its valleys. An output that is wide because the input
+  // is needs just a range for each window.
+  if ((outputIsWide && !(hasRowRanges && inputIsWide && !filtersSignal(layer, statics))) ||
+      (inputIsWide && isShort))
+    return layer.decline("its values span too wide a range: 8 bits would round most of them to zero");
+  if (inputIsWide) layer.report.precision = hasRowRanges ? Precision::PerRow : Precision::WeightOnly;
 }
 
 std::optional<int64_t> windowsOf(const Layer& layer, const Backend& backend, const Calibration& calibration,

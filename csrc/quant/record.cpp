@@ -23,7 +23,9 @@ Placement recordLayers(Layers& layers, const Settings& settings, QParamSource& s
                        StaticValues& statics) {
   Placement placement;
   for (Layer& layer : layers) {
-    if (!layer.node || (layer.has(Precision::Float) && !layer.followsKernels)) continue;
+    // Calibration has shown the length only of convolutions that passed their guard.
+    if (!layer.node || (layer.has(Precision::Float) && !layer.followsKernels && !layer.outputLength))
+      continue;
     PlacedOp placed{layer.node, &layer, layer.format()};
     if (layer.has(Precision::WeightOnly))
       placed.weights = roundWeights(layer, settings.schemes[layer.scheme], {}, source, statics);
@@ -33,6 +35,11 @@ Placement recordLayers(Layers& layers, const Settings& settings, QParamSource& s
       };
       placed.outputRange = source.outputRange(layer);
     }
+    const auto grid = layer.has(Precision::PerRow) ? source.channelGrid(layer) : std::nullopt;
+    if (grid && (grid->factors != 1).any().item<bool>())
+      placed.insertInputQParams = [=](Builder& builder) {
+        return ChannelQParams{.factors = builder.constant(grid->factors)};
+      };
     placement[layer.node->owningGraph()].push_back(std::move(placed));
   }
   return placement;

@@ -97,7 +97,7 @@ void arrangeWeight(const Geometry& geometry, const float* weight, float* matrice
 }
 
 void convolve(const Convolution& convolution, const Kernels& kernels, const Threads& threads) {
-  const auto& [geometry, input, images, extents, packed, channels, epilogue] = convolution;
+  const auto& [geometry, input, images, extents, packed, channels, epilogue, bits, gains] = convolution;
   const Extents outputs = outputExtents(geometry, extents);
   std::vector<uint8_t> padding(geometry.inputChannels * (input.grid.scales ? 1 : sizeof(float)) +
                                kSlackBytes);
@@ -111,15 +111,16 @@ void convolve(const Convolution& convolution, const Kernels& kernels, const Thre
       geometry.matrices(),
       {},
       padding.data(),
-      {packed, 8, geometry.matrixOutputs(), geometry.depth(), channels, phases * geometry.outputChannels},
-      epilogue};
+      {packed, bits, geometry.matrixOutputs(), geometry.depth(), channels, phases * geometry.outputChannels},
+      epilogue,
+      gains};
   for (int64_t phase = 0; phase < phases; ++phase) {
     for (int64_t axis = 0; axis < kAxes; ++axis)
       job.axes[axis] = axisOf(geometry, geometry.windows[axis], extents[axis], outputs[axis],
                               remaindersOf(geometry, phase)[axis]);
     if (geometry.isDepthwise()) return kernels.depthwise(job, threads);
     kernels.conv(job, threads);
-    job.weights.packed += job.groups * packedBytes(job.weights.outputs, job.weights.depth, 8);
+    job.weights.packed += job.groups * packedBytes(job.weights.outputs, job.weights.depth, bits);
     job.weights.channels += geometry.outputChannels;
   }
 }

@@ -21,6 +21,8 @@ struct Convolution {
   const uint8_t* packed;
   const float* channels;
   Epilogue epilogue;
+  int64_t bits = 8;
+  const float* gains = nullptr;  // see ConvJob
 };
 
 void convolve(const Convolution& convolution, const Kernels& kernels, const Threads& threads);

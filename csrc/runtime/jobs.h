@@ -44,7 +44,7 @@ struct Epilogue {
 
 struct Weights {
   const uint8_t* packed = nullptr;
-  int64_t bits = 8;
+  int64_t bits = 8;                // or 4 in a linear layer, or 32 for the floats of a convolution
   int64_t outputs = 0, depth = 0;  // of one matrix, without padding
   const float* channels = nullptr;
   int64_t channelStride = 0;  // between the rows of `channels`
@@ -79,12 +79,13 @@ constexpr int64_t kAxes = 3;
 constexpr int64_t kSlackBytes = 64;
 
 struct ConvJob {
-  Source input;  // channels last, and dense. Floats get a range for each window.
+  Source input;  // channels last, and dense. With 8-bit weights, floats get a range for each window.
   int64_t images = 0, groups = 1;
   Axis axes[kAxes];
   const uint8_t* padding = nullptr;  // one pixel of the input that stands for zeros, then kSlackBytes
   Weights weights;                   // a matrix for each group; if depthwise, int8 [taps][channels]
   Epilogue epilogue;
+  const float* gains = nullptr;  // of each channel of a float input, before its windows are rounded
 };
 
 // Output i of an axis reads the inputs positions[starts[i]] to positions[starts[i + 1] - 1].
@@ -108,6 +109,13 @@ struct ElementwiseJob {
   int64_t images = 0, pixels = 0, channels = 0;
   bool isPlanar = false;     // the input is floats, as [image][channel][pixel]
   bool otherIsGate = false;  // the other operand has one row for each image
+  Epilogue epilogue;
+};
+
+struct GroupNormJob {
+  Source input;  // channels last, and dense
+  int64_t images = 0, pixels = 0, channels = 0, groups = 1;
+  Normalization norm;  // with a gain and an offset for each channel
   Epilogue epilogue;
 };
 
@@ -167,6 +175,7 @@ struct Kernels {
   void (*resample)(const ResampleJob&, const Threads&);
   void (*elementwise)(const ElementwiseJob&, const Threads&);
   void (*norm)(const NormJob&, const Threads&);
+  void (*groupNorm)(const GroupNormJob&, const Threads&);
   void (*attention)(const AttentionJob&, const Threads&);
   void (*rotate)(const RotationRow* rows, int64_t count, int64_t width);
   void (*gates)(const GatesJob&);

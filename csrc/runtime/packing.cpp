@@ -157,12 +157,21 @@ void packNibbles(const float* weights, int64_t outputs, int64_t depth, const Pac
   }
 }
 
+void packFloats(const float* weights, int64_t outputs, int64_t depth, const PackedMatrix& packed) {
+  for (int64_t n = 0; n < outputs; ++n) {
+    packed.scales[n] = 1, packed.sums[n] = 0;
+    for (int64_t k = 0; k < depth; ++k)
+      std::memcpy(packed.bytes + 4 * ((n / kPanel * depth + k) * kPanel + n % kPanel),
+                  weights + n * depth + k, 4);
+  }
+}
+
 }  // namespace
 
 void packMatrix(const float* weights, int64_t outputs, int64_t depth, int64_t bits,
                 const PackedMatrix& packed) {
   std::fill_n(packed.bytes, packedBytes(outputs, depth, bits), 0);
-  (bits == 4 ? packNibbles : packBytes)(weights, outputs, depth, packed);
+  (bits == 4 ? packNibbles : bits == 8 ? packBytes : packFloats)(weights, outputs, depth, packed);
 }
 
 void packDepthwise(const float* weights, int64_t channels, int64_t taps, const PackedMatrix& packed) {

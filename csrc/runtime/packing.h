@@ -13,6 +13,7 @@ struct PackedMatrix {
 };
 
 constexpr int64_t packedBytes(int64_t outputs, int64_t depth, int64_t bits) {
+  if (bits == 32) return divideUp(outputs, kPanel) * depth * kPanel * 4;
   return divideUp(outputs, kPanel) * (bits == 4 ? divideUp(depth, kGroup) * kGroupBytes
                                                 : divideUp(depth, kDepthStep) * kDepthStep * kPanel);
 }

@@ -118,18 +118,47 @@ void tryConvolution(const Kernels& kernels, Dice& dice, const Drawn& drawn, bool
                bias = dice.reals(g.outputChannels);
   const float scale = (hasLevels ? 1e-3F : 0.05F) / std::sqrt(static_cast<float>(g.depth()));
   const PackedConvolution layer(g, weight, scale, bias, input.zeroPoints);
+  const bool hasGains = !hasLevels && dice.oneIn(2);
+  const Floats gains = dice.reals(g.inputChannels, hasGains ? 0.2F : 1, 1);
   Doubles exact = convolved(drawn, images, weight, [&](int64_t pixel, int64_t c) {
-    return input.at(pixel, c) / (hasLevels ? input.scales[c] : 1);
+    return input.at(pixel, c) * (hasLevels ? 1.0 / input.scales[c] : gains[c]);
   });
   for (size_t i = 0; i < exact.size(); ++i) exact[i] = exact[i] * scale + bias[i % bias.size()];
   expectThroughEpilogue(
       dice, exact, volumeOf(outputExtents(g, drawn.extents)), g.outputChannels,
       [&](const Epilogue& epilogue, const Threads& threads) {
-        convolve(
-            {g, input.source(), images, drawn.extents, layer.packed.data(), layer.channels.data(), epilogue},
-            kernels, threads);
+        convolve({g, input.source(), images, drawn.extents, layer.packed.data(), layer.channels.data(),
+                  epilogue, 8, hasGains ? gains.data() : nullptr},
+                 kernels, threads);
       },
       hasLevels ? 0 : 0.02);
+}
+
+TEST(Convolution, WithFloatWeights) {
+  onEveryPath(80, [](const Kernels& kernels, Dice& dice) {
+    const Drawn drawn = anyConvolution(dice, false, dice.oneIn(4), 1);
+    const Geometry& g = drawn.geometry;
+    const int64_t columns = g.phases() * g.outputChannels,
+                  bytes = packedBytes(g.outputChannels, g.depth(), 32);
+    Rows input(dice, volumeOf(drawn.extents), g.inputChannels, false);
+    const Floats weight = dice.reals(g.outputChannels * g.inputChannels * g.windows[0].size *
+                                     g.windows[1].size * g.windows[2].size);
+    Floats matrices(columns * g.depth()), channels(kChannelRows * columns);
+    Bytes packed(g.phases() * bytes);
+    arrangeWeight(g, weight.data(), matrices.data());
+    for (int64_t first = 0; first < columns; first += g.outputChannels)
+      packMatrix(&matrices[first * g.depth()], g.outputChannels, g.depth(), 32,
+                 {&packed[first / g.outputChannels * bytes], &channels[first],
+                  &channels[kSumRow * columns + first]});
+    const Doubles exact =
+        convolved(drawn, 1, weight, [&](int64_t pixel, int64_t c) { return input.at(pixel, c); });
+    expectThroughEpilogue(
+        dice, exact, volumeOf(outputExtents(g, drawn.extents)), g.outputChannels,
+        [&](const Epilogue& epilogue, const Threads& threads) {
+          convolve({g, input.source(), 1, drawn.extents, packed.data(), channels.data(), epilogue, 32},
+                   kernels, threads);
+        });
+  });
 }
 
 TEST(Convolution, Dense) {

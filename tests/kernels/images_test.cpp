@@ -58,6 +58,62 @@ TEST(Elementwise, MultipliesByAGateForEachImage) {
   });
 }
 
+TEST(GroupNorm, StandardizesEachGroupOfEachImage) {
+  onEveryPath(80, [](const Kernels& kernels, Dice& dice) {
+    const int64_t images = dice.between(1, 3), pixels = dice.between(1, 150), groups = dice.between(1, 20),
+                  width = dice.between(1, 5), channels = groups * width;
+    Rows input(dice, images * pixels, channels, dice.oneIn(2));
+    const float level = dice.oneIn(3) ? 300 : 0;
+    for (float& x : input.floats) x += level;
+    const Floats gains = dice.reals(channels), offsets = dice.reals(channels);
+    Doubles exact(images * pixels * channels);
+    for (int64_t i = 0; i < images * groups; ++i) {
+      const auto forElements = [&](auto body) {
+        for (int64_t j = 0; j < pixels * width; ++j)
+          body(i / groups * pixels + j / width, i % groups * width + j % width);
+      };
+      double mean = 0, variance = 0.1, size = static_cast<double>(pixels * width);
+      forElements([&](int64_t row, int64_t c) { mean += input.at(row, c) / size; });
+      forElements([&](int64_t row, int64_t c) { variance += std::pow(input.at(row, c) - mean, 2) / size; });
+      forElements([&](int64_t row, int64_t c) {
+        exact[row * channels + c] = (input.at(row, c) - mean) / std::sqrt(variance) * gains[c] + offsets[c];
+      });
+    }
+    expectThroughEpilogue(dice, exact, pixels, channels,
+                          [&](const Epilogue& epilogue, const Threads& threads) {
+                            kernels.groupNorm({input.source(),
+                                               images,
+                                               pixels,
+                                               channels,
+                                               groups,
+                                               {Norm::Layer, 0.1F, gains.data(), offsets.data()},
+                                               epilogue},
+                                              threads);
+                          });
+  });
+}
+
+TEST(Resample, PicksLevelsThatKeepTheirGrid) {
+  onEveryPath(20, [](const Kernels& kernels, Dice& dice) {
+    const int64_t channels = dice.between(1, 150), outputs = dice.between(1, 90);
+    Rows input(dice, 2 * outputs, channels, true);
+    Bytes got(outputs * channels);
+    const AxisTaps one = AxisTaps::resize(Resampling::Nearest, 1, 1),
+                   pairs = AxisTaps::pool(Resampling::Max, 2 * outputs, {2, 2}, false);
+    kernels.resample({input.source(),
+                      1,
+                      channels,
+                      {one.taps(), one.taps(), pairs.taps()},
+                      true,
+                      {.target = {got.data(), channels, input.grid()}}},
+                     threadsOf(3));
+    for (int64_t i = 0; i < outputs * channels; ++i) {
+      const int64_t first = i + i / channels * channels;
+      ASSERT_EQ(got[i], std::max(input.levels[first], input.levels[first + channels]));
+    }
+  });
+}
+
 // Which inputs an output reads is tested against torch's ops, in tests/python/native.
 TEST(Resample, ReducesWhatTheTapsName) {
   onEveryPath(200, [](const Kernels& kernels, Dice& dice) {

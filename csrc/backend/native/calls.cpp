@@ -9,8 +9,8 @@ Value* insertWithEpilogue(Builder& builder, std::string_view kind, std::vector<O
 }
 
 bool hasEpilogue(const Node* node) {
-  return isLayerCall(node) ||
-         isAnyOf(node, {"jitquant::elementwise", "jitquant::pool", "jitquant::resize", "jitquant::cat"});
+  return isLayerCall(node) || isAnyOf(node, {"jitquant::elementwise", "jitquant::group_norm",
+                                             "jitquant::pool", "jitquant::resize", "jitquant::cat"});
 }
 
 bool isLayerCall(const Node* node) {

@@ -203,11 +203,14 @@ class HandOver {
   std::unordered_map<Node*, int64_t> gridChannels_;  // by the call that has the grid for its result
 };
 
-bool touchesInt8(Node* call) {
+bool touchesInt8(Node* call, StaticValues& statics) {
   const auto isGiven = [&](const char* name) {
     return argument(call, name) && !argument(call, name)->mustBeNone();
   };
-  return isLayerCall(call) || isGiven("grid") || isGiven("other_grid") || isGiven("output_grid");
+  const bool hasInt8Weights =
+      is(call, "jitquant::linear") ||
+      (isLayerCall(call) && !statics.tensor(argument(call, "weight"))->is_floating_point());
+  return hasInt8Weights || isGiven("grid") || isGiven("other_grid") || isGiven("output_grid");
 }
 
 }  // namespace
@@ -219,7 +222,7 @@ void handOverInt8(NativeGraph& native) {
     if (hasEpilogue(node)) handOver.visit(node);
   }
   for (const auto& [call, layer] : native.takenIn) {
-    if (!touchesInt8(call)) {
+    if (!touchesInt8(call, native.statics)) {
       layer->report.reason = c10::str("it runs on floats, in ", call->kind().toQualString());
       continue;
     }

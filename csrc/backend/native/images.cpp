@@ -1,5 +1,6 @@
 #include "backend/native/images.h"
 
+#include "backend/native/passes.h"
 #include "ops/guards.h"
 #include "ops/table.h"
 
@@ -20,6 +21,7 @@ class ImageCaller {
   Value* call() {
     const Op& op = *opOf(node_);
     if (op.schema == "aten::mean.dim") return mean();
+    if (op.schema == "aten::group_norm") return groupNorm();
     if (op.spatialDims != dims_) return nullptr;
     if (op.family == Family::Upsample) return upsample();
     if (!name_.starts_with("aten::adaptive")) return pool();
@@ -67,6 +69,18 @@ class ImageCaller {
                               {node_->input(0), IValue(), codeOf(kind),
                                Ints(fields.begin() + runtime::Geometry::kLeadingFields, fields.end()),
                                argument(node_, "ceil_mode")});
+  }
+
+  // Without a batch dimension, it would take the channels for one.
+  Value* groupNorm() {
+    Value *gains = argument(node_, "weight"), *offsets = argument(node_, "bias");
+    const auto extents = native_.shapes.extentsOf(node_->input(0));
+    const auto width = native_.vectorWidth(gains);
+    if (!extents || std::ssize(*extents) != dims_ + 2 || !width || native_.vectorWidth(offsets) != width)
+      return nullptr;
+    return insertWithEpilogue(builder_, "jitquant::group_norm",
+                              {node_->input(0), IValue(), dims_, argument(node_, "num_groups"),
+                               insertAffine(builder_, gains, offsets), argument(node_, "eps")});
   }
 
   Value* mean() {

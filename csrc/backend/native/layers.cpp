@@ -108,7 +108,7 @@ Node* callProduct(const PlacedOp& op, NativeGraph& native, std::vector<Head>& he
   const auto conv = convOf(node, native.statics);
   const runtime::Geometry geometry =
       conv ? geometryOf(*conv) : geometryOfMatrix(node->input(1), native.statics);
-  const int64_t bits = op.format.weights == WeightFormat::Int4 ? 4 : 8;
+  const int64_t bits = op.layer->has(Precision::Float) ? 32 : op.layer->has(Precision::Int4) ? 4 : 8;
   const ChannelQParams qparams = op.insertInputQParams ? op.insertInputQParams(builder) : ChannelQParams();
   const PackedLayer layer =
       Packer(builder, geometry, native.statics).pack(node->input(1), node->input(2), bits, qparams);
@@ -116,6 +116,9 @@ Node* callProduct(const PlacedOp& op, NativeGraph& native, std::vector<Head>& he
                                  layer.channels};
   if (conv) {
     arguments.emplace_back(geometry.fields());
+    arguments.push_back(qparams.factors && !qparams.scale
+                            ? Operand(builder.call("aten::reciprocal", {qparams.factors}))
+                            : IValue());
   } else {
     arguments.insert(arguments.end(), {geometry.inputChannels, codeOf(runtime::Norm::None), IValue(), 0.0});
     if (bits == 8)
@@ -190,7 +193,7 @@ void callLayers(NativeGraph& native, std::vector<Head>& heads) {
     }
     Node* call =
         opOf(node)->isRecurrent() ? callRecurrent(node, native.statics) : callProduct(op, native, heads);
-    op.layer->report.kernel = call->kind().toQualString();
+    if (!op.layer->has(Precision::Float)) op.layer->report.kernel = call->kind().toQualString();
     std::vector<Value*> outputs;
     std::ranges::copy_if(node->outputs(), std::back_inserter(outputs), &Value::hasUses);
     for (Value* output : outputs) native.replace(output, call->output(output->offset()));

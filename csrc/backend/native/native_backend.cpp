@@ -24,6 +24,14 @@ bool hasRowKernel(Node* conv) {
   return !transposed && torch::jit::constant_as<int64_t>(argument(conv, "groups")) == 1;
 }
 
+// A convolution that stays in float is still called in the runtime, which spares the layers around it a
+// change of layout, and a small one torch's setting up.
+bool staysWithTorch(const Layer& layer, StaticValues& statics) {
+  if (!layer.has(Precision::Float) || layer.followsKernels) return false;
+  const Conv conv = *convOf(layer.node, statics);
+  return conv.groups > 1 || !conv.paddingMode.empty() || !geometryOf(conv).isValid();
+}
+
 }  // namespace
 
 NativeBackend::NativeBackend(int64_t linearBits) : linearBits_(linearBits) {
@@ -85,12 +93,15 @@ void NativeBackend::lower(Program& program, const Placement& placement, Lowering
   for (Method& method : program.methods) {
     Graph& graph = *method.graph;
     const auto found = placement.find(&graph);
-    if (found == placement.end() ||
-        std::ranges::all_of(found->second, [](const PlacedOp& op) { return op.layer->followsKernels; }))
+    if (found == placement.end() || std::ranges::all_of(found->second, [](const PlacedOp& op) {
+          return op.layer->has(Precision::Float);
+        }))
       continue;
     if (lowering == Lowering::Tuned) removeIdleOps(graph, statics);
     privatizeWrites(graph);
     NativeGraph& native = graphs.emplace_back(graph, found->second, statics);
+    std::erase_if(native.records,
+                  [&](const auto& entry) { return staysWithTorch(*entry.second->layer, statics); });
     if (lowering != Lowering::Tuned) continue;
     simplifyViews(graph, native.shapes, native.aliasing, statics);
     native.removeDeadCode();

@@ -60,7 +60,7 @@ void NativeGraph::removeDeadCode() {
   const std::unordered_set<Node*> alive(nodes.begin(), nodes.end());
   const auto isDead = [&](const auto& entry) { return !alive.contains(entry.first); };
   for (const auto& entry : records) {
-    if (isDead(entry) && !entry.second->layer->followsKernels)
+    if (isDead(entry) && !entry.second->layer->has(Precision::Float))
       entry.second->layer->decline("nothing reads its result");
   }
   std::erase_if(records, isDead);

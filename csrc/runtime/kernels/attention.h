@@ -1,7 +1,6 @@
 // softmax(q @ k.T * scale + mask) @ v, one block of keys at a time, so that the scores never leave the cache.
 #pragma once
 
-#include "runtime/kernels/activations.h"
 #include "runtime/kernels/attention_products.h"
 
 namespace jitquant::runtime {
@@ -32,12 +31,6 @@ inline Floats masked(const AttentionJob& job, Floats scores, Floats mask) {
   return scores + mask;
 }
 
-// A weight too small to matter becomes zero, as sums of subnormal numbers are slow.
-inline Floats weightOf(Floats score, Floats largest) {
-  const Floats power = (score - largest) * kLog2OfE;
-  return power < -60 ? Floats{} : exp2(power);
-}
-
 inline Floats orZero(Floats largest) {
   return largest == -kInfinity ? Floats{} : largest;
 }
@@ -59,7 +52,7 @@ class BandAttention {
     if (&head != head_) products_.takeHead(*(head_ = &head));
     first_ = first;
     count_ = least(kBand, job_.queries - first);
-    vectors_ = job_.roundsProducts ? kBandVectors : partsOf(count_, kLanes);
+    vectors_ = partsOf(count_, kLanes);
     loadQueries();
     products_.takeQueries(queries_.get(), vectors_);
 
@@ -71,13 +64,14 @@ class BandAttention {
       products_.score(key, count, scores_);
       for (int64_t v = 0; v < vectors_; ++v) {
         applyMask(key, count, v);
-        Floats now = largest[v], other = now;
-        for (int64_t k = 0; k < count; k += 2)
-          now = max(scores_[k][v], now), other = max(scores_[least(k + 1, count - 1)][v], other);
-        now = max(now, other);
-        const Floats reference = orZero(now);
-        Floats sum{};
-        for (int64_t k = 0; k < count; ++k) sum += scores_[k][v] = weightOf(scores_[k][v], reference);
+        Floats tops[kChains] = {largest[v], largest[v], largest[v], largest[v]};
+        for (int64_t k = count; k % kChains != 0; ++k) scores_[k][v] = splat(-kInfinity);
+        for (int64_t k = 0; k < count; k += kChains) {
+          JITQUANT_UNROLL
+          for (int i = 0; i < kChains; ++i) tops[i] = max(scores_[k + i][v], tops[i]);
+        }
+        const Floats now = max(max(tops[0], tops[1]), max(tops[2], tops[3])), reference = orZero(now);
+        const Floats sum = products_.weigh(key, count, scores_, v, reference);
         decay[v] = weightOf(largest[v], reference);
         total[v] = fma(total[v], decay[v], sum);
         largest[v] = now;
@@ -93,12 +87,17 @@ class BandAttention {
   void loadQueries() {
     for (int64_t v = 0; v < vectors_; ++v) {
       for (int64_t start = 0; start < roundUp(job_.keyWidth, kDepthStep); start += kLanes) {
-        Floats square[kLanes] = {};
-        for (int64_t lane = 0; start < job_.keyWidth && lane < kLanes; ++lane)
-          square[lane] =
-              load(head_->queries + queryAt(v, lane) * job_.queryStride + start, job_.keyWidth - start) *
-              job_.scale;
+        Floats square[kLanes];
+        const int64_t width = most(0, job_.keyWidth - start);
+        JITQUANT_UNROLL
+        for (int64_t lane = 0; lane < kLanes; ++lane) {
+          const float* row =
+              head_->queries + queryAt(v, lane) * job_.queryStride + least(start, job_.keyWidth);
+          __builtin_prefetch(row + kBand * job_.queryStride, 0, 2);
+          square[lane] = load(row, width) * job_.scale;
+        }
         transpose(square);
+        JITQUANT_UNROLL
         for (int64_t i = 0; i < kLanes; ++i) queries_.get()[start + i][v] = square[i];
       }
     }

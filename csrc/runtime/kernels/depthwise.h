@@ -80,7 +80,8 @@ class DepthwiseTiles {
         patch_(job.axes[0].taps * tiling.patchHeight * tiling.patchWidth),
         sums_(kColumnRows + 2 * tiling.columns),
         weights_(taps_),
-        offsets_(taps_) {
+        offsets_(taps_),
+        finisher_(job.epilogue, Elements::Floats) {
     const auto& [depth, height, width] = job.axes;
     for (int64_t kz = 0; kz < depth.taps; ++kz) {
       for (int64_t ky = 0; ky < height.taps; ++ky) {
@@ -102,10 +103,7 @@ class DepthwiseTiles {
     }
     widenPatch(image, z, y, x, rows, channel, lanes);
 
-    const auto row = [&](ChannelRow which) {
-      return load(job_.weights.channels + which * job_.weights.channelStride + channel, lanes);
-    };
-    const Floats shift = row(kShiftRow), scale = row(kScaleRow), bias = row(kBiasRow);
+    finisher_.select(channel, lanes, affineOf(job_.weights, channel, lanes, 0));
     const WindowLines lines{offsets_.get(), lines_, width.stride, weights_.get()};
     int64_t place = ((image * depth.outputs + z) * height.outputs + y) * width.outputs + x, pending = 0;
     for (int64_t i = 0; i < rows; ++i) {
@@ -114,16 +112,24 @@ class DepthwiseTiles {
       pending += columns;
       // Whole lines follow each other in the result, so they can be finished together.
       if (columns == width.outputs && i + 1 < rows && pending < kColumnRows) continue;
-      finishSums(job_.epilogue, {sums_.get(), pending, channel, lanes, place}, sums_.get(), shift, scale,
-                 bias);
+      finisher_.finish({sums_.get(), pending, place});
       place += most(pending, width.outputs);
       pending = 0;
     }
   }
 
  private:
-  void widenPatch(int64_t image, int64_t z, int64_t y, int64_t x, int64_t rows, int64_t channel,
-                  int64_t lanes) {
+  static void widenLine(const uint8_t* levels, int64_t stride, int64_t count, int64_t lanes, Floats* line) {
+    if (lanes < kLanes) {
+      for (int64_t i = 0; i < count; ++i) line[i] = load(levels + i * stride, lanes);
+      return;
+    }
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < count; ++i) line[i] = load(levels + i * stride);
+  }
+
+  [[gnu::noinline]] void widenPatch(int64_t image, int64_t z, int64_t y, int64_t x, int64_t rows,
+                                    int64_t channel, int64_t lanes) {
     const auto& [depth, height, width] = job_.axes;
     const Floats padding = load(job_.padding + channel, lanes);
     const int64_t stride = job_.input.stride, span = tiling_.patchWidth,
@@ -141,9 +147,7 @@ class DepthwiseTiles {
               static_cast<const uint8_t*>(job_.input.data) + channel +
               (((image * depth.inputs + inputZ) * height.inputs + inputY) * width.inputs + left + begin) *
                   stride;
-          forRows({line, end - begin, channel, lanes, 0}, [=](int64_t j, int64_t, int64_t count) {
-            line[begin + j] = load(levels + j * stride, count);
-          });
+          widenLine(levels, stride, end - begin, lanes, line + begin);
           done = end;
         }
         for (; done < span; ++done) line[done] = padding;
@@ -157,6 +161,7 @@ class DepthwiseTiles {
   int64_t lines_ = 0;
   Scratch<Floats> patch_, sums_, weights_;
   Scratch<int64_t> offsets_;
+  Finisher finisher_;
 };
 
 inline void depthwise(const ConvJob& job, const Threads& threads) {

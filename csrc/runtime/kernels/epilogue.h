@@ -1,162 +1,187 @@
-// The end of every kernel that makes rows of channels: the other operand, the activation, and the store.
+// The end of every kernel that makes rows of channels, in one pass: scale and bias, the other operand, the
+// activation, and the store.
 #pragma once
 
 #include "runtime/kernels/activations.h"
-#include "runtime/kernels/tasks.h"
+#include "runtime/kernels/rows.h"
 
 namespace jitquant::runtime {
 namespace {
 
 constexpr int64_t kColumnRows = 64;  // what a kernel gathers before it finishes them
 
+// What a column holds. The rows of `RangedInts` each have a range of their own.
+enum class Elements { Ints, RangedInts, Floats, Levels };
+
 // One vector of channels in some rows of the result.
 struct Column {
-  Floats* values;
-  int64_t rows;
-  int64_t channel, width;
-  int64_t firstPlace;
+  const void* elements;
+  int64_t rows, firstPlace;
+  int64_t stride = kVectorBytes;    // of the elements, in bytes
   const int64_t* places = nullptr;  // if the rows do not follow each other
+  const RowRange* ranges = nullptr;
 
   int64_t placeOf(int64_t row) const { return places ? places[row] : firstPlace + row; }
+
+  Column part(int64_t first, int64_t count) const {
+    return {static_cast<const uint8_t*>(elements) + first * stride,
+            count,
+            firstPlace + first,
+            stride,
+            places ? places + first : nullptr,
+            ranges ? ranges + first : nullptr};
+  }
 };
 
-// Calls `body(row, place, width)`. The usual case has a loop of its own.
-template <typename Body>
-inline void forRows(const Column column, Body body) {
-  if (column.width == kLanes && !column.places) {
-#pragma GCC unroll 2
-    for (int64_t row = 0; row < column.rows; ++row) body(row, column.firstPlace + row, kLanes);
-  } else {
-    for (int64_t row = 0; row < column.rows; ++row) body(row, column.placeOf(row), column.width);
-  }
+// value = element * scale + bias
+struct Affine {
+  Floats scale = splat(1), bias = {};
+};
+
+inline Affine affineOf(const ChannelGrid& grid, int64_t channel, int64_t width) {
+  if (!grid.scales) return {};
+  const Floats scale = load(grid.scales + channel, width);
+  return {scale, -load(grid.zeroPoints + channel, width) * scale};
 }
 
-// Sets each value to `merge(value, the source's value in its place)`.
-template <typename Merge>
-inline void mergeFrom(const Source& source, const Column& column, Merge merge) {
-  Floats* values = column.values;
-  const int64_t stride = source.stride;
-  if (!source.grid.scales) {
-    const float* data = static_cast<const float*>(source.data) + column.channel;
-    return forRows(column, [=](int64_t row, int64_t place, int64_t width) {
-      values[row] = merge(values + row, load(data + place * stride, width));
+// The same for the sums of a row that has a range of its own, whose zero point meets the `weightSums`.
+inline Floats rescaled(Floats sums, const RowRange& range, Floats weightSums, const Affine& affine) {
+  if (kLevelOffset != 0) sums = fma(splat(kLevelOffset), weightSums, sums);
+  return fma(fma(splat(range.zeroPoint), -weightSums, sums) * affine.scale, splat(range.scale), affine.bias);
+}
+
+// Finishes one vector of channels at a time. Which loop does that depends on nothing but the epilogue and the
+// channels, so a row's result does not depend on its place.
+class Finisher {
+ public:
+  Finisher() = default;
+
+  Finisher(const Epilogue& epilogue, Elements elements, bool isScattered = false) : epilogue_(&epilogue) {
+    const Activation activation = epilogue.activation;
+    const Curve curve = activation <= Activation::Clamp                                        ? Curve::Clamp
+                        : activation == Activation::Silu                                       ? Curve::Silu
+                        : activation == Activation::Gelu || activation == Activation::GeluTanh ? Curve::Gelu
+                                                                                               : Curve::Other;
+    withConstant<4>(static_cast<int>(elements) + 1, [&](auto e) {
+      withConstant<4>(static_cast<int>(curve) + 1, [&](auto c) {
+        withConstant<2>(epilogue.target.grid.scales ? 2 : 1, [&](auto rounds) {
+          plain_ = loop<Elements(e.value - 1), Curve(c.value - 1), rounds.value == 2, true>;
+          general_ = loop<Elements(e.value - 1), Curve(c.value - 1), rounds.value == 2, false>;
+        });
+      });
     });
+    if (isScattered || epilogue.combine != Combine::None || epilogue.target.plane > 1) plain_ = nullptr;
+    low_ = splat(activation == Activation::Clamp ? epilogue.alpha : -kInfinity);
+    high_ = splat(activation == Activation::Clamp ? epilogue.beta : kInfinity);
   }
-  const uint8_t* data = static_cast<const uint8_t*>(source.data) + column.channel;
-  const Floats scale = load(source.grid.scales + column.channel, column.width),
-               zeroPoint = load(source.grid.zeroPoints + column.channel, column.width);
-  forRows(column, [=](int64_t row, int64_t place, int64_t width) {
-    values[row] = merge(values + row, (load(data + place * stride, width) - zeroPoint) * scale);
-  });
-}
 
-inline void activate(const Epilogue& epilogue, Floats* values, int64_t rows) {
-  const auto apply = [=](auto function) {
+  void select(int64_t channel, int64_t width, Affine affine, Floats weightSums = Floats{}) {
+    channel_ = channel, width_ = width, affine_ = affine, weightSums_ = weightSums;
+    isPlain_ = plain_ && width == kLanes;
+    if (epilogue_->combine != Combine::None) other_ = affineOf(epilogue_->other.grid, channel, width);
+    const ChannelGrid& grid = epilogue_->target.grid;
+    if (!grid.scales) return;
+    toLevels_ = {1 / load(grid.scales + channel, width), load(grid.zeroPoints + channel, width)};
+    if (!isPlain_ || epilogue_->activation > Activation::Clamp) return;
+    // A clamp commutes with the rounding, so one product and one pair of bounds do for both.
+    affine_ = {affine.scale * toLevels_.scale, fma(affine.bias, toLevels_.scale, toLevels_.bias)};
+    lowest_ = min(max(fma(low_, toLevels_.scale, toLevels_.bias), splat(0)), splat(255));
+    highest_ = max(min(fma(high_, toLevels_.scale, toLevels_.bias), splat(255)), splat(0));
+  }
+
+  void finish(const Column& column) const {
+    if (epilogue_->target.plane > 1) return finishPlanar(column);
+    (isPlain_ ? plain_ : general_)(*this, column, nullptr);
+  }
+
+ private:
+  enum class Curve { Clamp, Silu, Gelu, Other };
+  using Loop = void (*)(const Finisher&, const Column&, Floats* buffer);
+
+  // A plain loop has whole vectors in adjoining rows, and no other operand. Given a buffer, the general one
+  // fills that in place of the target.
+  template <Elements E, Curve C, bool Rounds, bool IsPlain>
+  static void loop(const Finisher& self, const Column& given, Floats* buffer) {
+    // Copies, since a store of bytes could change anything else as far as the compiler knows.
+    const Column column = given;
+    const Epilogue epilogue = *self.epilogue_;
+    const Affine affine = self.affine_, other = self.other_, levels = self.toLevels_;
+    constexpr bool kIsFolded = IsPlain && Rounds && C == Curve::Clamp;
+    const Floats weightSums = self.weightSums_, low = kIsFolded ? self.lowest_ : self.low_,
+                 high = kIsFolded ? self.highest_ : self.high_;
+    const GeluCurve gelu = epilogue.activation == Activation::Gelu ? kExactGelu : kTanhGelu;
+    const int64_t channel = self.channel_, width = IsPlain ? kLanes : self.width_;
+    const auto* elements = static_cast<const uint8_t*>(column.elements);
 #pragma GCC unroll 2
-    for (int64_t row = 0; row < rows; ++row) values[row] = function(values[row]);
-  };
-  const Floats alpha = splat(epilogue.alpha), beta = splat(epilogue.beta);
-  switch (epilogue.activation) {
-    case Activation::Clamp:
-      return apply([=](Floats x) { return clamp(x, alpha, beta); });
-    case Activation::LeakyRelu:
-      return apply([=](Floats x) { return x < 0 ? x * alpha : x; });
-    case Activation::Silu:
-      return apply([](Floats x) { return silu(x); });
-    case Activation::Gelu:
-      return apply([](Floats x) { return gelu(x); });
-    case Activation::GeluTanh:
-      return apply([](Floats x) { return geluTanh(x); });
-    case Activation::Hardswish:
-      return apply([](Floats x) { return x * hardsigmoid(x); });
-    case Activation::Hardsigmoid:
-      return apply([](Floats x) { return hardsigmoid(x); });
-    case Activation::Sigmoid:
-      return apply([](Floats x) { return sigmoid(x); });
-    case Activation::Tanh:
-      return apply([](Floats x) { return tanh(x); });
-    default:
-      return;
-  }
-}
+    for (int64_t row = 0; row < column.rows; ++row, elements += column.stride) {
+      const int64_t place = IsPlain ? column.firstPlace + row : column.placeOf(row);
+      Floats x = E == Elements::Levels   ? load(elements, width)
+                 : E == Elements::Floats ? load(reinterpret_cast<const float*>(elements), width)
+                                         : toFloats(loadInts(elements));
+      x = E == Elements::RangedInts ? rescaled(x, column.ranges[row], weightSums, affine)
+                                    : fma(x, affine.scale, affine.bias);
+      Floats y{};
+      if (!IsPlain && epilogue.combine != Combine::None) {
+        const int64_t at = place * epilogue.other.stride + channel;
+        y = epilogue.other.grid.scales
+                ? fma(load(static_cast<const uint8_t*>(epilogue.other.data) + at, width), other.scale,
+                      other.bias)
+                : load(static_cast<const float*>(epilogue.other.data) + at, width);
+        if (epilogue.combine == Combine::AddBefore) x += y;
+      }
+      if (C == Curve::Clamp && !kIsFolded) x = clamp(x, low, high);
+      if (C == Curve::Silu) x = silu(x);
+      if (C == Curve::Gelu) x = gelu(x);
+      if (C == Curve::Other) x = activated(x, epilogue.activation, epilogue.alpha);
+      if (!IsPlain && epilogue.combine > Combine::AddBefore)
+        x = epilogue.combine == Combine::Multiply ? x * y : x + y;
 
-inline void storePlanar(const Target& target, const Column& column) {
-  for (int64_t row = 0; row < column.rows;) {
-    const int64_t place = column.placeOf(row), image = place / target.plane, pixel = place % target.plane;
-    float* first =
-        static_cast<float*>(target.data) + (image * target.stride + column.channel) * target.plane + pixel;
-    const int64_t run = column.places ? 1 : least(least(kLanes, column.rows - row), target.plane - pixel);
-    if (run == 1) {
-      for (int64_t lane = 0; lane < column.width; ++lane)
-        first[lane * target.plane] = column.values[row][lane];
-    } else {
-      Floats square[kLanes];
-      for (int64_t i = 0; i < kLanes; ++i) square[i] = column.values[row + least(i, run - 1)];
-      transpose(square);
-      for (int64_t lane = 0; lane < column.width; ++lane)
-        store(first + lane * target.plane, square[lane], run);
+      const int64_t at = place * epilogue.target.stride + channel;
+      if (Rounds) {
+        store(static_cast<uint8_t*>(epilogue.target.data) + at,
+              kIsFolded ? toLevels(x, low, high) : toLevels(fma(x, levels.scale, levels.bias)), width);
+      } else if (!IsPlain && buffer) {
+        buffer[row] = x;
+      } else {
+        store(static_cast<float*>(epilogue.target.data) + at, x, width);
+      }
     }
-    row += run;
   }
-}
 
-// Rounds `sums * scale + bias` onto the target's grid, within the bounds of the clamp if there is one.
-template <typename Sums>
-inline void storeLevels(const Epilogue& epilogue, const Column& column, const Sums* sums, Floats scale,
-                        Floats bias) {
-  const Target& target = epilogue.target;
-  const Floats steps = 1 / load(target.grid.scales + column.channel, column.width),
-               zeroPoint = load(target.grid.zeroPoints + column.channel, column.width);
-  Floats low = splat(0), high = splat(255);
-  if (epilogue.activation == Activation::Clamp && epilogue.combine <= Combine::AddBefore) {
-    const Floats lowest = min(max(fma(splat(epilogue.alpha), steps, zeroPoint), low), high);
-    high = max(min(fma(splat(epilogue.beta), steps, zeroPoint), high), low);
-    low = lowest;
+  [[gnu::noinline]] void finishPlanar(const Column& column) const {
+    const Target& target = epilogue_->target;
+    for (int64_t row = 0, run; row < column.rows; row += run) {
+      const int64_t place = column.placeOf(row), image = place / target.plane, pixel = place % target.plane;
+      float* first =
+          static_cast<float*>(target.data) + (image * target.stride + channel_) * target.plane + pixel;
+      run = column.places ? 1 : least(least(kLanes, column.rows - row), target.plane - pixel);
+      Floats square[kLanes];
+      general_(*this, column.part(row, run), square);
+      if (run == 1) {
+        for (int64_t lane = 0; lane < width_; ++lane) first[lane * target.plane] = square[0][lane];
+        continue;
+      }
+      for (int64_t i = run; i < kLanes; ++i) square[i] = Floats{};
+      transpose(square);
+      for (int64_t lane = 0; lane < width_; ++lane) store(first + lane * target.plane, square[lane], run);
+    }
   }
-  scale *= steps;
-  bias = fma(bias, steps, zeroPoint);
-  uint8_t* data = static_cast<uint8_t*>(target.data) + column.channel;
-  const int64_t stride = target.stride;
-  forRows(column, [=](int64_t row, int64_t place, int64_t width) {
-    store(data + place * stride, toLevels(fma(toFloats(sums[row]), scale, bias), low, high), width);
-  });
-}
 
-inline bool onlyClamps(const Epilogue& epilogue) {
-  return epilogue.activation <= Activation::Clamp && epilogue.combine <= Combine::AddBefore;
-}
+  const Epilogue* epilogue_ = nullptr;
+  Loop plain_ = nullptr, general_ = nullptr;
+  bool isPlain_ = false;
+  int64_t channel_ = 0, width_ = 0;
+  Affine affine_, other_, toLevels_;
+  Floats weightSums_{}, low_{}, high_{}, lowest_{}, highest_{};
+};
 
-inline void finish(const Epilogue& epilogue, const Column& column) {
-  const Target& target = epilogue.target;
-  const auto add = [&] {
-    mergeFrom(epilogue.other, column, [](const Floats* a, Floats b) { return *a + b; });
+// From the sums of a layer whose input has a grid, or is float. `offset` has been taken off each level.
+inline Affine affineOf(const Weights& weights, int64_t channel, int64_t width, int offset) {
+  const auto row = [&](ChannelRow which) {
+    return load(weights.channels + which * weights.channelStride + channel, width);
   };
-  if (epilogue.combine == Combine::AddBefore) add();
-  if (!target.grid.scales || !onlyClamps(epilogue)) activate(epilogue, column.values, column.rows);
-  if (epilogue.combine == Combine::AddAfter) add();
-  if (epilogue.combine == Combine::Multiply)
-    mergeFrom(epilogue.other, column, [](const Floats* a, Floats b) { return *a * b; });
-
-  if (target.grid.scales) return storeLevels(epilogue, column, column.values, splat(1), splat(0));
-  if (target.plane > 1) return storePlanar(target, column);
-  float* data = static_cast<float*>(target.data) + column.channel;
-  forRows(column,
-          [data, stride = target.stride, values = column.values](int64_t row, int64_t place, int64_t width) {
-            store(data + place * stride, values[row], width);
-          });
-}
-
-// The same for `(sums - shift) * scale + bias`. The sums may lie where the column's values do.
-template <typename Sums>
-inline void finishSums(const Epilogue& epilogue, const Column& column, const Sums* sums, Floats shift,
-                       Floats scale, Floats bias) {
-  if (epilogue.target.grid.scales && onlyClamps(epilogue) && epilogue.combine == Combine::None)
-    return storeLevels(epilogue, column, sums, scale, fma(-shift, scale, bias));
-  Floats* values = column.values;
-#pragma GCC unroll 2
-  for (int64_t row = 0, rows = column.rows; row < rows; ++row)
-    values[row] = fma(toFloats(sums[row]) - shift, scale, bias);
-  finish(epilogue, column);
+  const Floats shift = offset ? row(kShiftRow) - static_cast<float>(offset) * row(kSumRow) : row(kShiftRow);
+  return {row(kScaleRow), fma(-shift, row(kScaleRow), row(kBiasRow))};
 }
 
 }  // namespace

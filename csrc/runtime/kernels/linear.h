@@ -10,9 +10,10 @@ class LinearRows {
   LinearRows(const LinearJob& job, int64_t rows)
       : job_(job),
         width_(job.weights.depth),
-        stride_(levelStrideOf(job.weights)),
+        stride_(rowStrideOf(job.weights)),
         groups_(job.weights.bits == 4 ? stepsOf(job.weights) : 0),
         levels_(rows * stride_),
+        starts_(rows),
         ranges_(rows),
         floats_(2 * width_ + rows * groups_) {
     if (!job.grid.scales) return;
@@ -22,35 +23,37 @@ class LinearRows {
   }
 
   RowBlock make(int64_t, int64_t first, int64_t count) {
-    RowBlock block{
-        .levels = levels_.get(), .stride = stride_, .groupSums = groupSums(), .first = first, .count = count};
     const Source& input = job_.input;
-    if (input.grid.scales) {
-      const uint8_t* given = static_cast<const uint8_t*>(input.data) + first * input.stride;
-      if (width_ % kDepthStep == 0)
-        return {.levels = given, .stride = input.stride, .first = first, .count = count};
-      for (int64_t i = 0; i < count; ++i)
-        __builtin_memcpy(levels_.get() + i * stride_, given + i * input.stride, width_);
-      return block;
+    for (int64_t i = 0; i < count; ++i) {
+      uint8_t* own = levels_.get() + i * stride_;
+      starts_.get()[i] = own;
+      if (!input.grid.scales) {
+        const float* row = static_cast<const float*>(input.data) + (first + i) * input.stride;
+        round(row, i + 1 < count ? row + input.stride : row, i);
+        continue;
+      }
+      const uint8_t* given = static_cast<const uint8_t*>(input.data) + (first + i) * input.stride;
+      if (width_ % kDepthStep == 0) {
+        starts_.get()[i] = given;
+      } else {
+        __builtin_memcpy(own, given, width_);
+      }
     }
-    for (int64_t i = 0; i < count; ++i)
-      round(static_cast<const float*>(input.data) + (first + i) * input.stride, i);
-    if (!job_.grid.scales) block.ranges = ranges_.get();
-    return block;
+    const bool hasRanges = !input.grid.scales && !job_.grid.scales;
+    return {starts_.get(), 1, hasRanges ? ranges_.get() : nullptr, groupSums(), nullptr, first, count};
   }
 
  private:
   float* steps() const { return floats_.get() + width_; }
   float* groupSums() const { return floats_.get() + 2 * width_; }
 
-  void round(const float* row, int64_t index) {
-    if (job_.norm.kind != Norm::None || job_.norm.gains) {
-      normalizeRow(row, floats_.get(), width_, job_.norm);
-      row = floats_.get();
-    }
+  void round(const float* row, const float* next, int64_t index) {
     uint8_t* levels = levels_.get() + index * stride_;
-    if (job_.grid.scales) return roundRow(row, levels, width_, steps(), job_.grid.zeroPoints);
-    ranges_.get()[index] = roundRow(row, levels, width_);
+    if (job_.grid.scales) {
+      normalizeRow(row, floats_.get(), width_, job_.norm);
+      return roundRow(floats_.get(), levels, width_, steps(), job_.grid.zeroPoints);
+    }
+    ranges_.get()[index] = normalizeAndRound(row, next, floats_.get(), levels, width_, job_.norm);
     for (int64_t group = 0; group < groups_; ++group) {
       const int64_t size = least(kGroup, width_ - group * kGroup);
       Floats sums{};
@@ -63,6 +66,7 @@ class LinearRows {
   const LinearJob& job_;
   const int64_t width_, stride_, groups_;
   Scratch<uint8_t> levels_;
+  Scratch<const uint8_t*> starts_;
   Scratch<RowRange> ranges_;
   Scratch<float> floats_;  // a normalized row, the grid's steps in a unit, and the sums of the groups
 };

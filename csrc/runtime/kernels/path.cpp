@@ -3,13 +3,14 @@
 #include "runtime/kernels/bags.h"
 #include "runtime/kernels/depthwise.h"
 #include "runtime/kernels/gates.h"
-#include "runtime/kernels/images.h"
+#include "runtime/kernels/group_norm.h"
 #include "runtime/kernels/linear.h"
+#include "runtime/kernels/resample.h"
 
 namespace jitquant::runtime {
 
 extern const Kernels JITQUANT_KERNELS;
-const Kernels JITQUANT_KERNELS{linear, conv,      depthwise, resample, elementwise,
-                               norm,   attention, rotate,    gates,    bags};
+const Kernels JITQUANT_KERNELS{linear,    conv,      depthwise, resample, elementwise, norm,
+                               groupNorm, attention, rotate,    gates,    bags};
 
 }  // namespace jitquant::runtime

@@ -13,8 +13,8 @@ constexpr int64_t kChunkRows = 48 / kTileRows * kTileRows;
 constexpr int64_t kCachedWeightBytes = 128 << 10;
 
 struct RowBlock {
-  const uint8_t* levels = nullptr;
-  int64_t stride = 0;
+  const uint8_t* const* starts = nullptr;  // [row][segment]
+  int64_t segments = 1;
   const RowRange* ranges = nullptr;  // if each row has its own
   const float* groupSums = nullptr;  // for 4-bit weights
   const int64_t* places = nullptr;
@@ -22,21 +22,30 @@ struct RowBlock {
 };
 
 inline int64_t stepsOf(const Weights& weights) {
-  return partsOf(weights.depth, weights.bits == 4 ? kGroup : kDepthStep);
+  return weights.bits == 8   ? partsOf(weights.depth, kDepthStep)
+         : weights.bits == 4 ? partsOf(weights.depth, kGroup)
+                             : weights.depth;
 }
 
 inline int64_t panelBytesOf(const Weights& weights) {
-  return stepsOf(weights) * (weights.bits == 4 ? kGroupBytes : kDepthStep * kPanel);
+  return stepsOf(weights) * (weights.bits == 8   ? kDepthStep * kPanel
+                             : weights.bits == 4 ? kGroupBytes
+                                                 : kWordRowBytes);
 }
 
 inline int64_t matrixBytesOf(const Weights& weights) {
   return partsOf(weights.outputs, kPanel) * panelBytesOf(weights);
 }
 
+inline int64_t rowBytesOf(const Weights& weights) {
+  return weights.depth * (weights.bits == 32 ? 4 : 1);
+}
+
 // An odd number of cache lines, so that the rows of a tile do not compete for one set.
-inline int64_t levelStrideOf(const Weights& weights) {
-  return weights.depth < kCacheLine ? roundUp(weights.depth, kGroup) + kGroup
-                                    : (partsOf(weights.depth + kSlackBytes, kCacheLine) | 1) * kCacheLine;
+inline int64_t rowStrideOf(const Weights& weights) {
+  const int64_t bytes = rowBytesOf(weights);
+  return bytes < kCacheLine ? roundUp(bytes, kGroup) + kGroup
+                            : (partsOf(bytes + kSlackBytes, kCacheLine) | 1) * kCacheLine;
 }
 
 // Without a last part that is much smaller than the others.
@@ -44,55 +53,94 @@ inline int64_t nextPart(int64_t left, int64_t largest) {
   return left >= 2 * largest ? largest : left > largest ? (left + 1) / 2 : left;
 }
 
+// Multiplies one block of rows, a strip of outputs at a time.
 class StripProduct {
  public:
-  StripProduct(const Weights& weights, const Epilogue& epilogue)
+  StripProduct(const Weights& weights, const Epilogue& epilogue, const RowBlock& block, int64_t matrix)
       : weights_(weights),
         epilogue_(epilogue),
-        hasNibbles_(weights.bits == 4),
-        tileRows_(hasNibbles_ ? kNibbleTileRows : kTileRows),
+        block_(block),
+        tileRows_(weights.bits == 4 ? kNibbleTileRows : kTileRows),
         steps_(stepsOf(weights)),
         panelBytes_(panelBytesOf(weights)),
-        matrixBytes_(matrixBytesOf(weights)) {}
+        firstChannel_(matrix * weights.outputs),
+        matrix_(weights.packed + matrix * matrixBytesOf(weights)) {
+    const Elements elements = weights.bits != 8 ? Elements::Floats
+                              : block.ranges    ? Elements::RangedInts
+                                                : Elements::Ints;
+    finishers_[0] = Finisher(epilogue, elements, block.places);
+    for (Finisher& finisher : finishers_) finisher = finishers_[0];
+    tile_.segments = block.segments, tile_.steps = steps_ / block.segments;
+    // Stores of floats miss the cache. If they are few at a time, they drain while the next tile is computed.
+    const bool storesFloats = !epilogue.target.grid.scales && epilogue.target.plane <= 1;
+    chunkRows_ = storesFloats && weights.depth >= kLeastDeep ? 2 * kTileRows : kChunkRows;
+    if (matrixBytesOf(weights) <= kCachedWeightBytes) return;
+    int64_t lines = 0;
+    forChunks([&](int64_t, int64_t rows) {
+      forTiles(rows, [&](int64_t, int64_t count) { lines += linesAhead(weights.bits, count) * steps_; });
+    });
+    pace_ = least(kCacheLine, partsOf(partsOf(kStrip, kPanel) * panelBytes_, lines));
+  }
 
   // `next` is the strip that comes after this one.
-  void run(const RowBlock& block, int64_t matrix, int64_t strip, int64_t next) {
+  void run(int64_t strip, int64_t next) {
     const int64_t first = strip * kStrip, width = least(kStrip, weights_.outputs - first),
-                  vectors = partsOf(width, kLanes);
-    const int64_t channel = matrix * weights_.outputs + first;
-    Tile tile{nullptr, block.stride, {}, steps_, nullptr, nullptr};
-    for (int64_t v = 0; v < vectors; ++v) tile.weights[v] = weightsAt(matrix, first + v * kLanes);
+                  vectors = partsOf(width, kLanes), channel = firstChannel_ + first;
+    for (int64_t v = 0; v < vectors; ++v) tile_.weights[v] = weightsAt(first + v * kLanes);
+    const bool hasNext = pace_ > 0 && next >= 0 && next * kStrip < weights_.outputs;
+    tile_.ahead = {weightsAt(hasNext ? next * kStrip : first), hasNext ? pace_ : 0};
+    const TileLoop whole = tileLoopFor(weights_.bits, tileRows_, vectors);
+    for (int64_t v = 0; v < vectors; ++v) select(v, channel + v * kLanes, least(kLanes, width - v * kLanes));
 
-    Lookahead ahead;
-    const int64_t stripBytes = partsOf(kStrip, kPanel) * panelBytes_;
-    const uint8_t* enough = nullptr;
-    if (matrixBytes_ > kCachedWeightBytes && next >= 0 && next * kStrip < weights_.outputs) {
-      ahead = {weightsAt(matrix, next * kStrip),
-               partsOf(stripBytes, kCacheLine * steps_ * partsOf(block.count, tileRows_))};
-      enough = ahead.next + stripBytes;
-    }
-    for (int64_t row = 0, rows; row < block.count; row += rows) {
-      rows = block.count - row <= kColumnRows ? block.count - row : kChunkRows;
-      for (int64_t done = 0, count; done < rows; done += count) {
-        count = nextPart(rows - done, tileRows_);
-        tile.levels = block.levels + (row + done) * block.stride;
-        if (hasNibbles_) tile.groupSums = block.groupSums + (row + done) * steps_;
-        tile.sums = sums_ + done;
-        if (!block.places) fetchFloatRows(block.first + row + done, count, channel);
-        if (ahead.next >= enough) ahead.lines = 0;
-        multiplyTile(tile, hasNibbles_, count, vectors, ahead);
-      }
+    forChunks([&](int64_t row, int64_t rows) {
+      if (!block_.places && block_.count > kTileRows) fetchFloatRows(block_.first + row, rows, channel);
+      forTiles(rows, [&](int64_t done, int64_t count) {
+        tile_.starts = block_.starts + (row + done) * block_.segments;
+        if (weights_.bits == 4) tile_.groupSums = block_.groupSums + (row + done) * steps_;
+        tile_.sums = sums_ + done;
+        (count == tileRows_ ? whole : tileLoopFor(weights_.bits, count, vectors))(tile_);
+      });
       for (int64_t v = 0; v < vectors; ++v) {
-        finishColumn({sums_ + v * kColumnRows, rows, channel + v * kLanes, least(kLanes, width - v * kLanes),
-                      block.first + row, block.places ? block.places + row : nullptr},
-                     block.ranges ? block.ranges + row : nullptr);
+        Floats* sums = sums_ + v * kColumnRows;
+        for (int64_t i = 0; weights_.bits == 4 && i < rows; ++i)
+          sums[i] = rescaled(sums[i], block_.ranges[row + i], weightSums_[v], affines_[v]);
+        finishers_[v].finish({sums, rows, block_.first + row, kVectorBytes,
+                              block_.places ? block_.places + row : nullptr,
+                              block_.ranges ? block_.ranges + row : nullptr});
       }
-    }
+    });
   }
 
  private:
-  const uint8_t* weightsAt(int64_t matrix, int64_t output) const {
-    return weights_.packed + matrix * matrixBytes_ + output / kPanel * panelBytes_ + output % kPanel * 4;
+  static constexpr int64_t kLeastDeep = 256;
+
+  template <typename Body>
+  void forChunks(Body body) const {
+    for (int64_t row = 0, rows; row < block_.count; row += rows) {
+      rows = block_.count - row < chunkRows_ + kTileRows ? block_.count - row : chunkRows_;
+      body(row, rows);
+    }
+  }
+
+  template <typename Body>
+  void forTiles(int64_t rows, Body body) const {
+    for (int64_t done = 0, count; done < rows; done += count)
+      body(done, count = nextPart(rows - done, tileRows_));
+  }
+
+  const uint8_t* weightsAt(int64_t output) const {
+    return matrix_ + output / kPanel * panelBytes_ + output % kPanel * 4;
+  }
+
+  void select(int64_t v, int64_t channel, int64_t width) {
+    if (!block_.ranges)
+      return finishers_[v].select(channel, width,
+                                  affineOf(weights_, channel, width, weights_.bits == 8 ? kLevelOffset : 0));
+    const auto row = [&](ChannelRow which) {
+      return load(weights_.channels + which * weights_.channelStride + channel, width);
+    };
+    affines_[v] = {row(kScaleRow), row(kBiasRow)}, weightSums_[v] = row(kSumRow);
+    finishers_[v].select(channel, width, weights_.bits == 4 ? Affine() : affines_[v], weightSums_[v]);
   }
 
   // The CPU does not foresee accesses that lie a whole row apart.
@@ -100,7 +148,7 @@ class StripProduct {
     const auto fetch = [&](const void* data, int64_t stride) {
       for (int64_t row = place; row < place + count; ++row) {
         for (int64_t c = 0; c < kStrip; c += kCacheLine / 4)
-          __builtin_prefetch(static_cast<const float*>(data) + row * stride + channel + c, 0, 2);
+          __builtin_prefetch(static_cast<const float*>(data) + row * stride + channel + c);
       }
     };
     if (!epilogue_.target.grid.scales && !epilogue_.target.plane)
@@ -109,30 +157,16 @@ class StripProduct {
       fetch(epilogue_.other.data, epilogue_.other.stride);
   }
 
-  void finishColumn(const Column& column, const RowRange* ranges) const {
-    const auto row = [&](ChannelRow which) {
-      return load(weights_.channels + which * weights_.channelStride + column.channel, column.width);
-    };
-    const Floats scale = row(kScaleRow), bias = row(kBiasRow), sum = row(kSumRow);
-    Floats* values = column.values;
-    const auto* ints = reinterpret_cast<const LooseInts*>(values);
-    if (!ranges)
-      return finishSums(epilogue_, column, ints, row(kShiftRow) - float{kLevelOffset} * sum, scale, bias);
-    const auto rescale = [=, rows = column.rows](auto sumsOf) {
-      for (int64_t i = 0; i < rows; ++i)
-        values[i] = fma(fma(splat(kLevelOffset - ranges[i].zeroPoint), sum, sumsOf(i)) * scale,
-                        splat(ranges[i].scale), bias);
-    };
-    hasNibbles_ ? rescale([=](int64_t i) { return values[i]; })
-                : rescale([=](int64_t i) { return toFloats(ints[i]); });
-    finish(epilogue_, column);
-  }
-
   const Weights& weights_;
   const Epilogue& epilogue_;
-  const bool hasNibbles_;
-  const int64_t tileRows_, steps_, panelBytes_, matrixBytes_;
-  Floats sums_[kTileVectors * kColumnRows];
+  const RowBlock& block_;
+  const int64_t tileRows_, steps_, panelBytes_, firstChannel_;
+  const uint8_t* matrix_;
+  int64_t chunkRows_, pace_ = 0;
+  Tile tile_{};
+  Finisher finishers_[kTileVectors];
+  Affine affines_[kTileVectors];
+  Floats weightSums_[kTileVectors], sums_[kTileVectors * kColumnRows];
 };
 
 // Small weights stay in the cache, and meet few rows at a time. Large ones are read once for each block.
@@ -140,7 +174,7 @@ inline int64_t blockRowsFor(int64_t rows, const Weights& weights) {
   constexpr int64_t kSmallBlockBytes = 16 << 10, kLargeBlockBytes = 320 << 10, kMostChunks = 8;
   const int64_t bytes =
       matrixBytesOf(weights) <= 2 * kCachedWeightBytes ? kSmallBlockBytes : kLargeBlockBytes;
-  return least(rows, most(1, least(kMostChunks, bytes / (weights.depth * kChunkRows))) * kChunkRows);
+  return least(rows, most(1, least(kMostChunks, bytes / (rowBytesOf(weights) * kChunkRows))) * kChunkRows);
 }
 
 // Each thread makes a `Maker(job, rows of a block)`, whose `make(matrix, first, count)` gives a RowBlock.
@@ -161,14 +195,14 @@ void multiply(const Job& job, int64_t rows, int64_t matrices, bool backwards, co
 
   share(blocks * matrices * strips, work, threads, [&](int64_t begin, int64_t end) {
     Maker maker(job, blockRows);
-    StripProduct product(weights, job.epilogue);
     for (int64_t task = begin; task < end;) {
       const int64_t matrix = task / strips % matrices, first = task / strips / matrices * blockRows;
       const RowBlock block = maker.make(matrix, first, least(blockRows, rows - first));
+      StripProduct product(weights, job.epilogue, block, matrix);
       const int64_t firstStrip = task % strips, count = least(end - task, strips - firstStrip);
       for (int64_t i = 0; i < count; ++i) {
         const int64_t strip = firstStrip + (backwards ? count - 1 - i : i);
-        product.run(block, matrix, strip, backwards ? strip - 1 : strip + 1);
+        product.run(strip, backwards ? strip - 1 : strip + 1);
       }
       task += count;
     }

@@ -10,58 +10,100 @@ struct RowRange {
   float scale, zeroPoint;
 };
 
-// The sum of `term(vector, count)` over a row, in two chains so that neither waits for the other.
-template <typename Term>
-inline float sumOver(const float* row, int64_t width, Term term) {
-  Floats sums{}, others{};
-  forVectors(width, [&](int64_t start, int64_t count) {
-    const Floats next = others;
-    others = sums + term(load(row + start, count), count);
-    sums = next;
-  });
-  return sumOf(sums + others);
+// Calls `body(start, count, chain)` on the vectors of a row. Sums of different chains do not wait for each
+// other.
+constexpr int kChains = 4;
+
+template <typename Body>
+inline void forChains(int64_t width, Body body) {
+  int64_t start = 0;
+  for (; start + kChains * kLanes <= width; start += kChains * kLanes) {
+    JITQUANT_UNROLL
+    for (int chain = 0; chain < kChains; ++chain) body(start + chain * kLanes, kLanes, chain);
+  }
+  for (; start < width; start += kLanes) body(start, least(kLanes, width - start), 0);
 }
 
-inline void normalizeRow(const float* row, float* result, int64_t width, const Normalization norm) {
+// The sum of `term(vector, count)` over a row.
+template <typename Term>
+inline float sumOver(const float* row, int64_t width, Term term) {
+  Floats sums[kChains] = {};
+  forChains(width, [&](int64_t start, int64_t count, int chain) {
+    sums[chain] += term(load(row + start, count), count);
+  });
+  return sumOf(sums[0] + sums[1] + (sums[2] + sums[3]));
+}
+
+inline Floats onlyFirst(int64_t count, Floats x) {
+  return count == kLanes ? x : laneNumbers() < static_cast<float>(count) ? x : Floats{};
+}
+
+// Calls `take(start, count, chain, normalized vector)`.
+template <typename Take>
+inline void normalize(const float* row, int64_t width, const Normalization norm, Take take) {
   const float size = static_cast<float>(width);
   float mean = 0, factor = 1;
   if (norm.kind == Norm::Layer) mean = sumOver(row, width, [](Floats x, int64_t) { return x; }) / size;
   if (norm.kind != Norm::None) {
-    const float energy = sumOver(row, width, [=](Floats x, int64_t count) {
-      const Floats square = (x - mean) * (x - mean);
-      return count == kLanes ? square : laneNumbers() < static_cast<float>(count) ? square : Floats{};
-    });
+    const float energy = sumOver(
+        row, width, [=](Floats x, int64_t count) { return onlyFirst(count, (x - mean) * (x - mean)); });
     factor = 1 / __builtin_sqrtf(energy / size + norm.epsilon);
   }
-  forVectors(width, [=](int64_t start, int64_t count) {
-    const Floats x = (load(row + start, count) - mean) * factor;
-    store(result + start,
-          norm.gains ? fma(x, load(norm.gains + start, count), load(norm.offsets + start, count)) : x, count);
-  });
+  const auto each = [&](auto standardize) {
+    forChains(width, [=](int64_t start, int64_t count, int chain) {
+      const Floats x = standardize(load(row + start, count));
+      take(start, count, chain,
+           norm.gains ? fma(x, load(norm.gains + start, count), load(norm.offsets + start, count))
+                      : onlyFirst(count, x));
+    });
+  };
+  norm.kind == Norm::None ? each([](Floats x) { return x; })
+                          : each([=](Floats x) { return (x - mean) * factor; });
 }
 
-// NaN if the row has a value that is not finite, and so is every result that is scaled by it.
-inline RowRange rangeOf(const float* row, int64_t width) {
-  Floats low{}, high{}, poison{}, otherLow{}, otherHigh{}, otherPoison{};
-  forVectors(width, [&](int64_t start, int64_t count) {
-    const Floats x = load(row + start, count);
-    const Floats nextLow = min(x, low), nextHigh = max(x, high), nextPoison = fma(x, Floats{}, poison);
-    low = otherLow, high = otherHigh, poison = otherPoison;
-    otherLow = nextLow, otherHigh = nextHigh, otherPoison = nextPoison;
-  });
-  poison += otherPoison;
-  const float below = largestOf(-min(low, otherLow)), above = largestOf(max(high, otherHigh));
-  const float scale = below * (1.F / 255) + above * (1.F / 255) + __FLT_MIN__;
-  return {scale + sumOf(poison), toFloats(toLevels(splat(below / scale)))[0]};
+[[gnu::flatten]] inline void normalizeRow(const float* row, float* result, int64_t width,
+                                          const Normalization& norm) {
+  normalize(row, width, norm,
+            [=](int64_t start, int64_t count, int, Floats x) { store(result + start, x, count); });
 }
+
+class RangeFinder {
+ public:
+  void see(int chain, Floats x) {
+    low_[chain] = min(x, low_[chain]), high_[chain] = max(x, high_[chain]);
+    poison_[chain] = fma(x, Floats{}, poison_[chain]);
+  }
+
+  // NaN if a value was not finite, and so is every result that is scaled by it.
+  RowRange range() const {
+    const Floats poison = poison_[0] + poison_[1] + (poison_[2] + poison_[3]);
+    const Floats high = max(max(high_[0], high_[1]), max(high_[2], high_[3]));
+    const float below = largestOf(-min(min(low_[0], low_[1]), min(low_[2], low_[3])));
+    const float scale = below * (1.F / 255) + largestOf(high) * (1.F / 255) + __FLT_MIN__;
+    return {scale + sumOf(poison), toFloats(toLevels(splat(below / scale)))[0]};
+  }
+
+ private:
+  Floats low_[kChains] = {}, high_[kChains] = {}, poison_[kChains] = {};
+};
 
 // These write whole vectors, so up to kLanes - 1 levels past the row's end.
 
-inline RowRange roundRow(const float* row, uint8_t* levels, int64_t width) {
-  const RowRange range = rangeOf(row, width);
+// The row that comes `next` is fetched meanwhile.
+[[gnu::flatten]] inline RowRange normalizeAndRound(const float* row, const float* next, float* scratch,
+                                                   uint8_t* levels, int64_t width,
+                                                   const Normalization& norm) {
+  RangeFinder finder;
+  const bool isCopied = norm.kind != Norm::None || norm.gains;
+  normalize(row, width, norm, [=, &finder](int64_t start, int64_t count, int chain, Floats x) {
+    if (isCopied) store(scratch + start, x, count);
+    finder.see(chain, x);
+  });
+  const RowRange range = finder.range();
   const Floats steps = splat(1 / range.scale), zeroPoint = splat(range.zeroPoint);
-  forVectors(width, [=](int64_t start, int64_t count) {
-    store(levels + start, toLevels(fma(load(row + start, count), steps, zeroPoint)));
+  forChains(width, [=, values = isCopied ? scratch : row](int64_t start, int64_t count, int) {
+    __builtin_prefetch(next + start);
+    store(levels + start, toLevels(fma(load(values + start, count), steps, zeroPoint)));
   });
   return range;
 }

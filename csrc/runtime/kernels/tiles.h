@@ -1,4 +1,4 @@
-// The inner loops of a product: some rows of levels with some vectors of packed weights, all in registers.
+// The inner loops of a product: some rows of the input with some vectors of packed weights, all in registers.
 #pragma once
 
 #include "runtime/kernels/epilogue.h"
@@ -9,103 +9,162 @@ namespace {
 constexpr int kNibbleTileRows = kRegisters / 4 / kTileVectors;
 constexpr int64_t kWordRowBytes = 4 * kPanel;
 
-// Weights that a later tile will read: each step of a loop fetches some lines of them.
+// Weights that a later tile will read. Each step of a loop fetches `Lines` places, `pace` bytes apart.
 struct Lookahead {
   const uint8_t* next = nullptr;
-  int64_t lines = 0;
+  int64_t pace = 0;
 
+  template <int Lines>
   void step() {
-    for (int64_t line = 0; line < lines; ++line, next += kCacheLine) __builtin_prefetch(next, 0, 2);
+    JITQUANT_UNROLL
+    for (int line = 0; line < Lines; ++line) __builtin_prefetch(next + line * pace, 0, 2);
+    next += Lines * pace;
   }
 };
 
+// A tile of few rows is soon done, and may be the only one, so it must fetch as much as it reads.
+constexpr int linesAhead(int64_t bits, int64_t rows) {
+  const int64_t whole = (bits == 4   ? kGroupBytes
+                         : bits == 8 ? 2 * kWordRowBytes
+                                     : kWordRowBytes) *
+                        ((kTileVectors * kLanes + kPanel - 1) / kPanel) / kCacheLine;
+  return static_cast<int>(rows < (bits == 4 ? kNibbleTileRows : kTileRows) - 1 ? whole : partsOf(whole, 2));
+}
+
+// A row of the input lies in segments of equal length, such as the lines of a window.
 struct Tile {
-  const uint8_t* levels;
-  int64_t stride;
+  const uint8_t* const* starts;  // [row][segment]
+  int64_t segments, steps;       // of each segment
   const uint8_t* weights[kTileVectors];
-  int64_t steps;
   const float* groupSums;  // 4 bits: [row][step]
   Floats* sums;            // [vector][kColumnRows]; with 8 bits, these are ints
+  Lookahead ahead;
 };
 
-template <int Rows, int Vectors>
-[[gnu::noinline]] void multiplyBytes(const Tile& tile, Lookahead& lookahead) {
-  Ints sums[Rows][Vectors] = {};
-  Lookahead ahead = lookahead;
-  const uint8_t* levels = tile.levels;
-  const int64_t stride = tile.stride;
-  for (int64_t offset = 0, end = tile.steps * 2 * kWordRowBytes; offset != end;
-       offset += 2 * kWordRowBytes, levels += kDepthStep) {
-    ahead.step();
-    Ints first[Vectors], second[Vectors];
-    JITQUANT_UNROLL
-    for (int v = 0; v < Vectors; ++v) {
-      first[v] = loadInts(tile.weights[v] + offset);
-      second[v] = loadInts(tile.weights[v] + offset + kWordRowBytes);
-    }
-    JITQUANT_UNROLL
-    for (int r = 0; r < Rows; ++r) {
-      const Ints a = forDot(splatWord(levels + r * stride)), b = forDot(splatWord(levels + r * stride + 4));
-      JITQUANT_UNROLL
-      for (int v = 0; v < Vectors; ++v) sums[r][v] = dot(sums[r][v], a, first[v], b, second[v]);
-    }
-  }
-  lookahead = ahead;
-  Floats* results = tile.sums;
+template <int Rows, int Vectors, typename Sum>
+inline void storeSums(const Sum (&sums)[Rows][Vectors], Floats* results) {
   JITQUANT_UNROLL
   for (int r = 0; r < Rows; ++r) {
     JITQUANT_UNROLL
-    for (int v = 0; v < Vectors; ++v) storeInts(results + v * kColumnRows + r, sums[r][v]);
+    for (int v = 0; v < Vectors; ++v) storeInts(results + v * kColumnRows + r, Ints(sums[r][v]));
   }
+}
+
+// Calls `step(rows, offset, weights)` along each segment, whose rows and weights advance by these many bytes.
+template <int Rows, int Vectors, int Lines, int64_t RowStep, int64_t WeightStep, typename Step>
+inline void walkTile(Tile& tile, Step step) {
+  Lookahead ahead = tile.ahead;
+  const uint8_t *weights[Vectors], *rows[Rows];
+  JITQUANT_UNROLL
+  for (int v = 0; v < Vectors; ++v) weights[v] = tile.weights[v];
+  for (int64_t segment = 0; segment < tile.segments; ++segment) {
+    const int64_t length = tile.steps * RowStep;
+    JITQUANT_UNROLL
+    for (int r = 0; r < Rows; ++r) rows[r] = tile.starts[r * tile.segments + segment] + length;
+    // Counting up to zero saves a register.
+    for (int64_t offset = -length; offset != 0; offset += RowStep) {
+      ahead.step<Lines>();
+      step(rows, offset, weights);
+      JITQUANT_UNROLL
+      for (int v = 0; v < Vectors; ++v) weights[v] += WeightStep;
+    }
+  }
+  tile.ahead.next = ahead.next;
+}
+
+template <int Rows, int Vectors>
+[[gnu::noinline]] void multiplyBytes(Tile& tile) {
+  // With few sums, each would wait for its own last product.
+  constexpr bool kHasTwoChains = kDotsOnce && Rows * Vectors <= 4;
+  Ints sums[Rows][Vectors] = {}, others[Rows][Vectors] = {};
+  walkTile<Rows, Vectors, linesAhead(8, Rows), kDepthStep, 2 * kWordRowBytes>(
+      tile, [&](const auto& rows, int64_t offset, const auto& weights) {
+        Ints first[Vectors], second[Vectors];
+        JITQUANT_UNROLL
+        for (int v = 0; v < Vectors; ++v)
+          first[v] = loadInts(weights[v]), second[v] = loadInts(weights[v] + kWordRowBytes);
+        JITQUANT_UNROLL
+        for (int r = 0; r < Rows; ++r) {
+          const Ints a = forDot(splatWord(rows[r] + offset)), b = forDot(splatWord(rows[r] + offset + 4));
+          JITQUANT_UNROLL
+          for (int v = 0; v < Vectors; ++v) {
+            if constexpr (kHasTwoChains) {
+              sums[r][v] = dot(sums[r][v], a, first[v]), others[r][v] = dot(others[r][v], b, second[v]);
+            } else {
+              sums[r][v] = dot(sums[r][v], a, first[v], b, second[v]);
+            }
+          }
+        }
+      });
+  JITQUANT_UNROLL
+  for (int i = 0; i < (kHasTwoChains ? Rows * Vectors : 0); ++i)
+    sums[i / Vectors][i % Vectors] += others[i / Vectors][i % Vectors];
+  storeSums(sums, tile.sums);
 }
 
 // A weight is `step * nibble + lowest`, with both as bfloat16 in its group's header word.
 template <int Rows, int Vectors>
-[[gnu::noinline]] void multiplyNibbles(const Tile& tile, Lookahead& lookahead) {
+[[gnu::noinline]] void multiplyNibbles(Tile& tile) {
   Floats totals[Rows][Vectors] = {};
-  Lookahead ahead = lookahead;
-  const int64_t stride = tile.stride, groups = tile.steps;
-  for (int64_t group = 0; group < groups; ++group) {
-    ahead.step();
-    Ints sums[Rows][Vectors] = {};
-    JITQUANT_UNROLL
-    for (int part = 0; part < kGroup / kDepthStep; ++part) {
-      const uint8_t* levels = tile.levels + group * kGroup + part * kDepthStep;
-      JITQUANT_UNROLL
-      for (int v = 0; v < Vectors; ++v) {
-        const Ints both = loadInts(tile.weights[v] + group * kGroupBytes + (part + 1) * kWordRowBytes);
-        const Ints first = both & 0x0f0f0f0f, second = (both >> 4) & 0x0f0f0f0f;
+  const int64_t groups = tile.steps;
+  const float* groupSums = tile.groupSums;
+  walkTile<Rows, Vectors, linesAhead(4, Rows), kGroup, kGroupBytes>(
+      tile, [&](const auto& rows, int64_t offset, const auto& weights) {
+        Ints sums[Rows][Vectors] = {};
         JITQUANT_UNROLL
-        for (int r = 0; r < Rows; ++r)
-          sums[r][v] = dot(sums[r][v], forDot(splatWord(levels + r * stride)), first,
-                           forDot(splatWord(levels + r * stride + 4)), second);
-      }
-    }
-    JITQUANT_UNROLL
-    for (int v = 0; v < Vectors; ++v) {
-      const Words header = Words(loadInts(tile.weights[v] + group * kGroupBytes));
-      const Floats step = Floats(header & 0xffff0000U), lowest = Floats(header << 16);
-      JITQUANT_UNROLL
-      for (int r = 0; r < Rows; ++r)
-        totals[r][v] += fma(toFloats(sums[r][v]), step, lowest * tile.groupSums[r * groups + group]);
-    }
-  }
-  lookahead = ahead;
-  JITQUANT_UNROLL
-  for (int r = 0; r < Rows; ++r) {
-    JITQUANT_UNROLL
-    for (int v = 0; v < Vectors; ++v) tile.sums[v * kColumnRows + r] = totals[r][v];
-  }
+        for (int part = 0; part < kGroup / kDepthStep; ++part) {
+          JITQUANT_UNROLL
+          for (int v = 0; v < Vectors; ++v) {
+            const Ints both = loadInts(weights[v] + (part + 1) * kWordRowBytes);
+            const Ints first = both & 0x0f0f0f0f, second = (both >> 4) & 0x0f0f0f0f;
+            JITQUANT_UNROLL
+            for (int r = 0; r < Rows; ++r) {
+              const uint8_t* levels = rows[r] + offset + part * kDepthStep;
+              sums[r][v] =
+                  dot(sums[r][v], forDot(splatWord(levels)), first, forDot(splatWord(levels + 4)), second);
+            }
+          }
+        }
+        JITQUANT_UNROLL
+        for (int v = 0; v < Vectors; ++v) {
+          const Words header = Words(loadInts(weights[v]));
+          const Floats step = Floats(header & 0xffff0000U), lowest = Floats(header << 16);
+          JITQUANT_UNROLL
+          for (int r = 0; r < Rows; ++r)
+            totals[r][v] += fma(toFloats(sums[r][v]), step, lowest * groupSums[r * groups]);
+        }
+        ++groupSums;
+      });
+  storeSums(totals, tile.sums);
 }
 
-inline void multiplyTile(const Tile& tile, bool hasNibbles, int64_t rows, int64_t vectors,
-                         Lookahead& lookahead) {
+template <int Rows, int Vectors>
+[[gnu::noinline]] void multiplyFloats(Tile& tile) {
+  Floats sums[Rows][Vectors] = {};
+  walkTile<Rows, Vectors, linesAhead(32, Rows), sizeof(float), kWordRowBytes>(
+      tile, [&](const auto& rows, int64_t offset, const auto& weights) {
+        JITQUANT_UNROLL
+        for (int r = 0; r < Rows; ++r) {
+          const Floats x = Floats(splatWord(rows[r] + offset));
+          JITQUANT_UNROLL
+          for (int v = 0; v < Vectors; ++v) sums[r][v] = fma(x, Floats(loadInts(weights[v])), sums[r][v]);
+        }
+      });
+  storeSums(sums, tile.sums);
+}
+
+using TileLoop = void (*)(Tile&);
+
+inline TileLoop tileLoopFor(int64_t bits, int64_t rows, int64_t vectors) {
+  TileLoop loop = nullptr;
   withConstant<kTileVectors>(vectors, [&](auto v) {
-    if (hasNibbles)
-      return withConstant<kNibbleTileRows>(
-          rows, [&](auto r) { multiplyNibbles<r.value, v.value>(tile, lookahead); });
-    withConstant<kTileRows>(rows, [&](auto r) { multiplyBytes<r.value, v.value>(tile, lookahead); });
+    if (bits == 4)
+      return withConstant<kNibbleTileRows>(rows, [&](auto r) { loop = multiplyNibbles<r.value, v.value>; });
+    withConstant<kTileRows>(rows, [&](auto r) {
+      loop = bits == 8 ? multiplyBytes<r.value, v.value> : multiplyFloats<r.value, v.value>;
+    });
   });
+  return loop;
 }
 
 }  // namespace

@@ -27,7 +27,7 @@ Tensor resample(const Image& image, Resampling kind, const Ending& ending, const
                   shape.images,
                   shape.channels,
                   {axes[0].taps(), axes[1].taps(), axes[2].taps()},
-                  kind == Resampling::Max,
+                  kind == Resampling::Max || (kind == Resampling::Nearest && image.grid),
                   {}};
   return produce(shape.with(shape.channels, {job.axes[0].outputs, job.axes[1].outputs, job.axes[2].outputs}),
                  ending, [&](const Epilogue& epilogue) {
@@ -53,19 +53,23 @@ Epilogue fromChannel(Epilogue epilogue, int64_t channel) {
 }  // namespace
 
 Tensor conv(Tensor input, OptionalTensor grid, bool isRounded, Tensor weight, Tensor channels, Sizes fields,
-            JITQUANT_EPILOGUE_PARAMETERS) {
+            OptionalTensor gains, JITQUANT_EPILOGUE_PARAMETERS) {
   const Geometry geometry = Geometry::from(fields);
   check(grid || (!isRounded && !geometry.isDepthwise()), "the convolution needs a grid for its input");
   checkImageRank(input, geometry.dims, geometry.batched);
   const int64_t found = input.size(input.dim() - geometry.dims - 1);
   check(found == geometry.inputChannels, "expected an input with ", geometry.inputChannels,
         " channels, but its sizes are ", Shown{sizesOf(input)});
+  const bool isFloat = !grid && weight.scalar_type() == ScalarType::Float;
+  check(!gains || (!grid && !isFloat && geometry.groups == 1),
+        "only a convolution that rounds each window has gains");
+  const int64_t bits = isFloat ? 32 : 8;
   const int64_t bytes = geometry.isDepthwise()
                             ? geometry.taps() * geometry.groups
                             : productOf(Sizes{geometry.phases() * geometry.matrices(),
-                                              packedBytes(geometry.matrixOutputs(), geometry.depth(), 8)});
-  const auto* packed =
-      static_cast<const uint8_t*>(packedData(weight, ScalarType::Char, bytes, "the packed weight"));
+                                              packedBytes(geometry.matrixOutputs(), geometry.depth(), bits)});
+  const auto* packed = static_cast<const uint8_t*>(packedData(
+      weight, isFloat ? ScalarType::Float : ScalarType::Char, bytes * 8 / bits, "the packed weight"));
   const float* table =
       packedFloats(channels, kChannelRows * geometry.phases() * geometry.outputChannels, "the channel table");
 
@@ -74,13 +78,30 @@ Tensor conv(Tensor input, OptionalTensor grid, bool isRounded, Tensor weight, Te
   const ImageShape& shape = image.shape;
   return produce(shape.with(geometry.outputChannels, outputExtents(geometry, shape.extents)),
                  JITQUANT_EPILOGUE, [&](const Epilogue& epilogue) {
-                   convolve({geometry, image.source, shape.images, shape.extents, packed, table, epilogue},
-                            kernels(), torchThreads());
+                   convolve(
+                       {geometry, image.source, shape.images, shape.extents, packed, table, epilogue, bits,
+                        gains ? packedFloats(*gains, geometry.inputChannels, "the gains") : nullptr},
+                       kernels(), torchThreads());
                  });
 }
 
 Tensor elementwise(Tensor input, OptionalTensor grid, int64_t dims, JITQUANT_EPILOGUE_PARAMETERS) {
   return finish(input, grid, dims, JITQUANT_EPILOGUE);
+}
+
+Tensor groupNorm(Tensor input, OptionalTensor grid, int64_t dims, int64_t groups, Tensor affine,
+                 double epsilon, JITQUANT_EPILOGUE_PARAMETERS) {
+  checkImageRank(input, dims, true);
+  const Image image(input, grid, dims);
+  const ImageShape& shape = image.shape;
+  check(groups > 0 && shape.channels % groups == 0, shape.channels, " channels do not make ", groups,
+        " groups");
+  const float* gains = packedFloats(affine, 2 * shape.channels, "a norm's gains and offsets");
+  const Normalization norm{Norm::Layer, static_cast<float>(epsilon), gains, gains + shape.channels};
+  return produce(shape, JITQUANT_EPILOGUE, [&](const Epilogue& epilogue) {
+    kernels().groupNorm({image.source, shape.images, shape.pixels(), shape.channels, groups, norm, epilogue},
+                        torchThreads());
+  });
 }
 
 Tensor pool(Tensor input, OptionalTensor grid, int64_t kind, Sizes windows, bool ceilMode,

@@ -22,7 +22,9 @@ Tensor linear(Tensor input, OptionalTensor grid, bool isRounded, Tensor weight, 
 Tensor norm(Tensor input, int64_t norm, OptionalTensor affine, double epsilon);
 
 Tensor conv(Tensor input, OptionalTensor grid, bool isRounded, Tensor weight, Tensor channels, Sizes geometry,
-            JITQUANT_EPILOGUE_PARAMETERS);
+            OptionalTensor gains, JITQUANT_EPILOGUE_PARAMETERS);
+Tensor groupNorm(Tensor input, OptionalTensor grid, int64_t dims, int64_t groups, Tensor affine,
+                 double epsilon, JITQUANT_EPILOGUE_PARAMETERS);
 Tensor elementwise(Tensor input, OptionalTensor grid, int64_t dims, JITQUANT_EPILOGUE_PARAMETERS);
 Tensor pool(Tensor input, OptionalTensor grid, int64_t kind, Sizes windows, bool ceilMode,
             JITQUANT_EPILOGUE_PARAMETERS);

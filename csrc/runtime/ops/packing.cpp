@@ -18,15 +18,16 @@ void checkBits(int64_t bits) {
 }  // namespace
 
 TwoTensors packWeight(Tensor matrices, int64_t bits) {
-  checkBits(bits);
+  if (bits != 32) checkBits(bits);
   matrices = denseWeight(matrices, 3);
   const int64_t count = matrices.size(0), outputs = matrices.size(1), depth = matrices.size(2),
                 panels = divideUp(outputs, kPanel);
   check(depth <= kMostDepth, "a layer can sum over at most ", kMostDepth, " inputs, not ", depth);
   const Tensor packed =
-      bits == 4 ? allocate(Sizes{count, panels, divideUp(depth, kGroup), kGroupBytes}, ScalarType::Byte)
-                : allocate(Sizes{count, panels, divideUp(depth, kDepthStep) * kDepthStep / 4, kPanel, 4},
-                           ScalarType::Char);
+      bits == 32  ? allocate(Sizes{count, panels, depth, kPanel})
+      : bits == 4 ? allocate(Sizes{count, panels, divideUp(depth, kGroup), kGroupBytes}, ScalarType::Byte)
+                  : allocate(Sizes{count, panels, divideUp(depth, kDepthStep) * kDepthStep / 4, kPanel, 4},
+                             ScalarType::Char);
   const Tensor columns = allocate(Sizes{2, count * outputs});
   for (int64_t i = 0; i < count; ++i) {
     float* scales = mutableDataOf<float>(columns) + i * outputs;

@@ -52,18 +52,23 @@ inline Floats zipHigh(Floats a, Floats b) {
   return _mm256_permute2f128_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b), 0x31);
 }
 
-inline Ints dot(Ints sums, Ints levels0, Ints weights0, Ints levels1, Ints weights1) {
 #ifdef __AVXVNNI__
+constexpr bool kDotsOnce = true;
+
+inline Ints dot(Ints sums, Ints levels, Ints weights) {
   // With the intrinsic, g++ 12 copies each sum to another register and back.
-  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(levels0), "x"(weights0));
-  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(levels1), "x"(weights1));
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(levels), "x"(weights));
   return sums;
+}
 #else
+constexpr bool kDotsOnce = false;
+
+inline Ints dot(Ints sums, Ints levels0, Ints weights0, Ints levels1, Ints weights1) {
   const __m256i quads = _mm256_add_epi16(_mm256_maddubs_epi16(__m256i(levels0), __m256i(weights0)),
                                          _mm256_maddubs_epi16(__m256i(levels1), __m256i(weights1)));
   return sums + Ints(_mm256_madd_epi16(quads, _mm256_set1_epi16(1)));
-#endif
 }
+#endif
 
 }  // namespace
 

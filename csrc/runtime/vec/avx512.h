@@ -37,6 +37,14 @@ inline void narrow(uint8_t* to, Ints levels) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm512_cvtepi32_epi8(__m512i(levels)));
 }
 
+inline Ints widen(const uint8_t* from, int64_t count) {
+  return Ints(_mm512_cvtepu8_epi32(_mm_maskz_loadu_epi8((1U << count) - 1, from)));
+}
+
+inline void narrow(uint8_t* to, Ints levels, int64_t count) {
+  _mm_mask_storeu_epi8(to, (1U << count) - 1, _mm512_cvtepi32_epi8(__m512i(levels)));
+}
+
 inline Floats max(Floats a, Floats b) {
   return _mm512_max_ps(a, b);
 }
@@ -67,17 +75,22 @@ inline Floats zipHigh(Floats a, Floats b) {
       a, __m512i(Ints{8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31}), b);
 }
 
-inline Ints dot(Ints sums, Ints levels0, Ints weights0, Ints levels1, Ints weights1) {
 #ifdef __AVX512VNNI__
+constexpr bool kDotsOnce = true;
+
+inline Ints dot(Ints sums, Ints levels, Ints weights) {
   // With the intrinsic, g++ 12 copies each sum to another register and back.
-  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(levels0), "v"(weights0));
-  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(levels1), "v"(weights1));
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(levels), "v"(weights));
   return sums;
+}
 #else
+constexpr bool kDotsOnce = false;
+
+inline Ints dot(Ints sums, Ints levels0, Ints weights0, Ints levels1, Ints weights1) {
   const __m512i quads = _mm512_add_epi16(_mm512_maddubs_epi16(__m512i(levels0), __m512i(weights0)),
                                          _mm512_maddubs_epi16(__m512i(levels1), __m512i(weights1)));
   return sums + Ints(_mm512_madd_epi16(quads, _mm512_set1_epi16(1)));
-#endif
 }
+#endif
 
 }  // namespace

@@ -48,9 +48,10 @@ inline Floats zipHigh(Floats a, Floats b) {
   return vzip2q_f32(a, b);
 }
 
-inline Ints dot(Ints sums, Ints levels0, Ints weights0, Ints levels1, Ints weights1) {
-  sums = vdotq_s32(sums, vreinterpretq_s8_s32(levels0), vreinterpretq_s8_s32(weights0));
-  return vdotq_s32(sums, vreinterpretq_s8_s32(levels1), vreinterpretq_s8_s32(weights1));
+constexpr bool kDotsOnce = true;
+
+inline Ints dot(Ints sums, Ints levels, Ints weights) {
+  return vdotq_s32(sums, vreinterpretq_s8_s32(levels), vreinterpretq_s8_s32(weights));
 }
 
 }  // namespace

@@ -13,6 +13,16 @@ inline void storeBytes(void* to, Ints bytes, int64_t count) {
   __builtin_memcpy(to, &bytes, count);
 }
 
+inline Ints widen(const uint8_t* from, int64_t count) {
+  uint8_t bytes[kLanes] = {};
+  for (int64_t lane = 0; lane < count; ++lane) bytes[lane] = from[lane];
+  return widen(bytes);
+}
+
+inline void narrow(uint8_t* to, Ints levels, int64_t count) {
+  for (int64_t lane = 0; lane < count; ++lane) to[lane] = static_cast<uint8_t>(levels[lane]);
+}
+
 inline Floats roughQuotient(Floats a, Floats b) {
   return a / b;
 }

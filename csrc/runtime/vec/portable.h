@@ -49,6 +49,8 @@ inline Floats zipHigh(Floats a, Floats b) {
   return Floats{a[2], b[2], a[3], b[3]};
 }
 
+constexpr bool kDotsOnce = false;
+
 inline Ints dot(Ints sums, Ints levels0, Ints weights0, Ints levels1, Ints weights1) {
   using Halves = uint16_t __attribute__((vector_size(16)));
   using SignedHalves = int16_t __attribute__((vector_size(16)));

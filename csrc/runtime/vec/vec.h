@@ -1,12 +1,13 @@
 // Vectors of kLanes floats or ints, in the instruction set that this file is compiled for. Each set defines:
 //
 //   loadBytes, storeBytes   fewer bytes than a vector has
-//   widen, narrow           kLanes bytes to ints, and ints from 0 to 255 back
+//   widen, narrow           kLanes bytes, or fewer, to ints, and ints from 0 to 255 back
 //   max, min                which give their second operand if either is NaN
 //   nearest, fma, zipLow, zipHigh
 //   roughQuotient           good to 14 bits
 //   powerOfTwo              2^x, given the curve of 2^f for f from 0 to 1
-//   dot                     adds to each lane the products of its eight levels and eight signed weights
+//   dot                     adds to each lane the products of its eight levels and eight signed weights;
+//                           if kDotsOnce, also of four, which may have any size
 //
 // Without VNNI, `dot` sums bytes 0 and 1 of both words in 16 bits, and likewise bytes 2 and 3. The packed
 // weights leave room for that. Its levels must have kLevelOffset taken off, by `forDot`, unless they are
@@ -59,6 +60,12 @@ inline Ints forDot(Ints levels) {
   return Ints(Words(levels) ^ (kLevelOffset * 0x01010101U));
 }
 
+template <typename Sums>
+  requires(kDotsOnce && sizeof(Sums) > 0)
+inline Sums dot(Sums sums, Sums levels0, Sums weights0, Sums levels1, Sums weights1) {
+  return dot(dot(sums, levels0, weights0), levels1, weights1);
+}
+
 inline Ints loadInts(const void* from) {
   return *static_cast<const LooseInts*>(from);
 }
@@ -73,9 +80,7 @@ inline Floats load(const float* from, int64_t count = kLanes) {
 }
 
 inline Floats load(const uint8_t* from, int64_t count = kLanes) {
-  if (count >= kLanes) return toFloats(widen(from));
-  const Ints bytes = loadBytes(from, count);
-  return toFloats(widen(reinterpret_cast<const uint8_t*>(&bytes)));
+  return toFloats(count >= kLanes ? widen(from) : widen(from, count));
 }
 
 inline void store(float* to, Floats x, int64_t count = kLanes) {
@@ -83,10 +88,7 @@ inline void store(float* to, Floats x, int64_t count = kLanes) {
 }
 
 inline void store(uint8_t* to, Ints levels, int64_t count = kLanes) {
-  if (count >= kLanes) return narrow(to, levels);
-  Ints bytes{};
-  narrow(reinterpret_cast<uint8_t*>(&bytes), levels);
-  storeBytes(to, bytes, count);
+  count >= kLanes ? narrow(to, levels) : narrow(to, levels, count);
 }
 
 // NaN becomes `low`.

@@ -39,13 +39,13 @@ void multiply(Layer& layer, const Conv& conv) {
 
 }  // namespace
 
-void multiplyShortConvs(Layers& layers, bool onlyFloatOnes, StaticValues& statics) {
+void multiplyShortConvs(Layers& layers, StaticValues& statics) {
   // The float uses of one weight go the same way, so that the file holds it once.
   std::unordered_map<size_t, int64_t> longestByWeight;
   std::vector<Layer*> candidates;
   for (Layer& layer : layers) {
     if (layer.has(Precision::Static) || layer.has(Precision::WeightOnly) ||
-        (onlyFloatOnes && !layer.has(Precision::Float)) || !canBeProduct(layer.node, statics))
+        !canBeProduct(layer.node, statics))
       continue;
     candidates.push_back(&layer);
     if (const auto length = layer.outputLength) {

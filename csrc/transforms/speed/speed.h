@@ -8,9 +8,8 @@
 namespace jitquant {
 
 // A 1-D convolution spends longer setting up than on a few outputs, as in streaming audio. There it
-// becomes a matrix product, which is right at any length. So does each that the plan makes dynamic, unless
-// `onlyFloatOnes`.
-void multiplyShortConvs(Layers& layers, bool onlyFloatOnes, StaticValues& statics);
+// becomes a matrix product, which is right at any length. So does each that the plan makes dynamic.
+void multiplyShortConvs(Layers& layers, StaticValues& statics);
 
 // linear(x, w) * c      becomes      linear(x, w * c)
 void foldFactors(Layers& layers, StaticValues& statics);

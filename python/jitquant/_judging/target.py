@@ -18,6 +18,8 @@ class _Default(float):
 
 DEFAULT_MIN_SQNR: float = _Default(12.0)
 
+SLACK_OF_4_BITS = 4
+
 _MOST_DIVERGENCE = 0.05  # in nats, which is about 5% of perplexity
 # In a confident model, each of a few changed decisions diverges hugely. So agreement excuses some divergence.
 _EXCUSING_AGREEMENT, _MANY_DECISIONS, _MOST_EXCUSED = 0.96, 200, 3
@@ -30,6 +32,7 @@ class Target:
     min_sqnr: float | None = DEFAULT_MIN_SQNR
     min_agreement: float | None = None
     max_drop: float | None = None
+    slack: float = 1  # times the error that the default allows
 
     @property
     def is_default(self) -> bool:
@@ -48,7 +51,7 @@ class Target:
 
     def strain(self, methods: Sequence[MethodFigures]) -> float:
         """Like `load`, but it changes smoothly, so that small errors can be ranked."""
-        smooth = Target(DEFAULT_MIN_SQNR if self.min_sqnr is None else self.min_sqnr)
+        smooth = Target(DEFAULT_MIN_SQNR if self.min_sqnr is None else self.min_sqnr, slack=self.slack)
         outputs = [output for method in methods for output in method.outputs]
         loads = [load for output in outputs for load in smooth._loads(output, smooth=True)]
         if self.min_agreement is not None:
@@ -68,17 +71,18 @@ class Target:
         return None
 
     def _loads(self, output: OutputFigures, smooth: bool = False) -> Iterator[float]:
+        slack = self.slack if self.is_default else 1
         if output.sqnr is not None and (
             self.min_sqnr is not None or (output.sqnr == -math.inf and self.min_agreement is not None)
         ):
-            yield 0 if output.sqnr == math.inf else 10 ** min(((self.min_sqnr or 0) - output.sqnr) / 10, 100)
+            yield 0 if output.sqnr == math.inf else 10 ** min(((self.min_sqnr or 0) - output.sqnr) / 10, 100) / slack
         if self.is_default and output.divergence is not None:
             load = output.divergence / _MOST_DIVERGENCE
             if not smooth and output.agreement is not None and output.decisions >= _MANY_DECISIONS:
                 load = min(
                     load, max((1 - output.agreement) / (1 - _EXCUSING_AGREEMENT), load / _MOST_EXCUSED)
                 )
-            yield load
+            yield load / slack
         least = self.min_agreement
         is_sampled = output.divergence is not None and (smooth or output.decisions < _LEAST_DECISIONS)
         # The SQNR of a selection says nothing of the rows that it lacks.
@@ -86,4 +90,5 @@ class Target:
         if least is None and not is_sampled and (self.is_default or smooth or backs_sqnr):
             least = _LEAST_AGREEMENT.get(output.kind)
         if least is not None and output.agreement is not None:
-            yield (1 - output.agreement) / max(1 - least, 1e-9)
+            # Decisions change in proportion to the error's amplitude.
+            yield (1 - output.agreement) / max(1 - least, 1e-9) / math.sqrt(slack)

@@ -23,7 +23,7 @@ from jitquant._base.notes import Notes, quietly
 from jitquant._files.models import load_model
 from jitquant._judging.batches import come_in_batches
 from jitquant._judging.judge import Judge
-from jitquant._judging.target import DEFAULT_MIN_SQNR, Target
+from jitquant._judging.target import DEFAULT_MIN_SQNR, SLACK_OF_4_BITS, Target
 from jitquant._quantizing import choices
 from jitquant._quantizing.holdout import Holdout
 from jitquant._quantizing.job import Job
@@ -79,7 +79,7 @@ def quantize(
     started = time.monotonic()
     kernels = Backend(backend, engine, weight_bits)
     decisions = read_recipe(recipe) if recipe is not None else {}
-    target = Target(min_sqnr, min_agreement, max_drop)
+    target = Target(min_sqnr, min_agreement, max_drop, SLACK_OF_4_BITS if weight_bits == 4 else 1)
     _check_options(mode, inputs is not None, target, metric, max_seconds, decisions)
     if isinstance(model, str | os.PathLike):
         model = load_model(model)[0]

@@ -58,7 +58,7 @@ def note_accuracy(report: Report, target: Target, verdict: Verdict, out_of_time:
             f"the accuracy target cannot be met ({verdict}), even with every layer in float that the "
             "recipe leaves open"
         )
-    elif Target().load(verdict.methods) > _RUINED:
+    elif Target(slack=target.slack).load(verdict.methods) > _RUINED:
         notes.add(f"the result is far from float ({verdict}), by the standards of the default target")
     elif stepped and all(layer.precision == "float" for layer in report.layers):
         notes.add("the accuracy target cannot be met with any layer quantized, so all stay in float")

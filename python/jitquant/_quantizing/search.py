@@ -79,7 +79,8 @@ class Search:
         }
         for unit in units:
             # So noisy a layer does harm on other inputs, even if a few runs did not show it.
-            if (noise := own_noise(unit, self._errors[""]) / len(unit.names)) > _GROSS_NOISE:
+            noise = own_noise(unit, self._errors[""]) / len(unit.names) / self._judge.target.slack
+            if noise > _GROSS_NOISE:
                 self._harms[unit] = max(self._harms[unit], noise / 10 ** (-DEFAULT_MIN_SQNR / 10))
         self._progress.plan((attempts + 2) * _RUNS_PER_ATTEMPT)
         for precision in ("per_row", "weight_only"):

@@ -1,4 +1,4 @@
-// The kernels without weights: pools and upsampling, and the epilogue by itself.
+// Pools and upsampling.
 #pragma once
 
 #include "runtime/kernels/epilogue.h"
@@ -12,13 +12,58 @@ struct Pixel {
   int64_t image, z, y, x;
 };
 
+inline void advance(Pixel& at, const ResampleJob& job) {
+  if (++at.x < job.axes[2].outputs) return;
+  at.x = 0;
+  if (++at.y < job.axes[1].outputs) return;
+  at.y = 0;
+  if (++at.z == job.axes[0].outputs) at = {at.image + 1, 0, 0, 0};
+}
+
+// The maximum of levels that keep their grid needs no floats.
+inline bool onlyPicksLevels(const ResampleJob& job) {
+  const Epilogue& epilogue = job.epilogue;
+  return job.takesMaximum && job.input.grid.scales && epilogue.target.grid.scales &&
+         epilogue.activation == Activation::None && epilogue.combine == Combine::None &&
+         __builtin_memcmp(job.input.grid.scales, epilogue.target.grid.scales, job.channels * sizeof(float)) ==
+             0 &&
+         __builtin_memcmp(job.input.grid.zeroPoints, epilogue.target.grid.zeroPoints,
+                          job.channels * sizeof(float)) == 0;
+}
+
+inline void pickLevels(const ResampleJob job, Pixel at, int64_t place, int64_t rows, int64_t channel,
+                       int64_t width) {
+  using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
+  const auto& [depth, height, across] = job.axes;
+  const int64_t stride = job.input.stride;
+  for (int64_t row = 0; row < rows; ++row, advance(at, job)) {
+    Bytes largest{};
+    for (int64_t i = depth.starts[at.z]; i < depth.starts[at.z + 1]; ++i) {
+      for (int64_t j = height.starts[at.y]; j < height.starts[at.y + 1]; ++j) {
+        const uint8_t* line =
+            static_cast<const uint8_t*>(job.input.data) + channel +
+            ((at.image * depth.inputs + depth.positions[i]) * height.inputs + height.positions[j]) *
+                across.inputs * stride;
+        for (int64_t k = across.starts[at.x], end = across.starts[at.x + 1]; k < end; ++k) {
+          const uint8_t* pixel = line + across.positions[k] * stride;
+          const auto levels = Bytes(width == kVectorBytes ? loadInts(pixel) : loadBytes(pixel, width));
+          largest = levels > largest ? levels : largest;
+        }
+      }
+    }
+    uint8_t* to = static_cast<uint8_t*>(job.epilogue.target.data) +
+                  (place + row) * job.epilogue.target.stride + channel;
+    width == kVectorBytes ? storeInts(to, Ints(largest)) : storeBytes(to, Ints(largest), width);
+  }
+}
+
 // Fills `rows` of each of `Vectors` columns, from `at` on. Only a single vector may be less than whole.
 template <int Vectors, bool Maximum, typename Element>
 void reduceWindows(const ResampleJob& job, Pixel at, int64_t rows, int64_t channel, int64_t width,
                    Floats* columns) {
   const auto& [depth, height, across] = job.axes;
   const int64_t stride = job.input.stride, lanes = Vectors == 1 ? width : kLanes;
-  for (int64_t row = 0; row < rows; ++row) {
+  for (int64_t row = 0; row < rows; ++row, advance(at, job)) {
     Floats values[Vectors];
     for (Floats& value : values) value = splat(Maximum ? -kInfinity : 0);
     float total = 0;
@@ -53,11 +98,6 @@ void reduceWindows(const ResampleJob& job, Pixel at, int64_t rows, int64_t chann
       }
       columns[v * kColumnRows + row] = values[v];
     }
-    if (++at.x < across.outputs) continue;
-    at.x = 0;
-    if (++at.y < height.outputs) continue;
-    at.y = 0;
-    if (++at.z == depth.outputs) at = {at.image + 1, 0, 0, 0};
   }
 }
 
@@ -74,87 +114,31 @@ inline void resample(const ResampleJob& job, const Threads& threads) {
   const int64_t pixels = job.images * planes * height * width, bands = partsOf(job.channels, kBand);
   int64_t work = 3 * job.images * partsOf(job.channels, kLanes);
   for (const Taps& axis : job.axes) work *= axis.starts[axis.outputs];
+  const bool picks = onlyPicksLevels(job);
   share(partsOf(pixels, kColumnRows) * bands, work, threads, [&](int64_t begin, int64_t end) {
+    Finisher finisher(job.epilogue, Elements::Floats);
     Floats columns[kResampledVectors * kColumnRows];
     for (int64_t task = begin; task < end; ++task) {
       const int64_t first = task / bands * kColumnRows, rows = least(kColumnRows, pixels - first),
                     line = first / width;
       const Pixel at{line / height / planes, line / height % planes, line % height, first % width};
       const int64_t last = least(job.channels, (task % bands + 1) * kBand);
-      for (int64_t channel = task % bands * kBand, vectors; channel < last; channel += vectors * kLanes) {
+      if (picks) pickLevels(job, at, first, rows, task % bands * kBand, last - task % bands * kBand);
+      for (int64_t channel = task % bands * kBand, vectors; !picks && channel < last;
+           channel += vectors * kLanes) {
         const int64_t lanes = least(kLanes, last - channel);
         vectors = last - channel == kBand ? kResampledVectors : last - channel >= 2 * kLanes ? 2 : 1;
         const auto reducer = vectors == 1   ? reducerFor<1>(job)
                              : vectors == 2 ? reducerFor<2>(job)
                                             : reducerFor<kResampledVectors>(job);
         reducer(job, at, rows, channel, lanes, columns);
-        for (int64_t v = 0; v < vectors; ++v)
-          finish(job.epilogue, {columns + v * kColumnRows, rows, channel + v * kLanes, lanes, first});
+        for (int64_t v = 0; v < vectors; ++v) {
+          finisher.select(channel + v * kLanes, lanes, {});
+          finisher.finish({columns + v * kColumnRows, rows, first});
+        }
       }
     }
   });
-}
-
-inline void loadPlanar(const float* first, int64_t plane, const Column& column) {
-  for (int64_t row = 0; row < column.rows; row += kLanes) {
-    Floats square[kLanes];
-    for (int64_t lane = 0; lane < kLanes; ++lane)
-      square[lane] = lane < column.width ? load(first + lane * plane + row, column.rows - row) : Floats{};
-    transpose(square);
-    for (int64_t i = 0; i < kLanes; ++i) column.values[row + i] = square[i];
-  }
-}
-
-// An image has too few channels to fill a vector, so its planes are rounded as they lie.
-inline void roundPlanes(const float* first, int64_t plane, int64_t channels, int64_t pixels,
-                        const Target& target, int64_t place) {
-  uint8_t levels[kColumnRows];
-  const int64_t stride = target.stride;
-  for (int64_t channel = 0; channel < channels; ++channel) {
-    const Floats steps = splat(1 / target.grid.scales[channel]),
-                 zeroPoint = splat(target.grid.zeroPoints[channel]);
-    forVectors(pixels, [&](int64_t start, int64_t count) {
-      store(levels + start, toLevels(fma(load(first + channel * plane + start, count), steps, zeroPoint)));
-    });
-    uint8_t* to = static_cast<uint8_t*>(target.data) + place * stride + channel;
-#pragma GCC unroll 8
-    for (int64_t i = 0; i < pixels; ++i) to[i * stride] = levels[i];
-  }
-}
-
-inline void elementwise(const ElementwiseJob& job, const Threads& threads) {
-  const int64_t chunks = partsOf(job.pixels, kColumnRows);
-  const bool onlyRounds = job.epilogue.target.grid.scales && job.epilogue.activation == Activation::None &&
-                          job.epilogue.combine == Combine::None;
-  share(job.images * chunks, job.images * job.pixels * job.channels / kLanes * 12, threads,
-        [&](int64_t begin, int64_t end) {
-          Floats values[kColumnRows];
-          Epilogue epilogue = job.epilogue;
-          for (int64_t task = begin; task < end; ++task) {
-            const int64_t image = task / chunks, pixel = task % chunks * kColumnRows;
-            const int64_t rows = least(kColumnRows, job.pixels - pixel), place = image * job.pixels + pixel;
-            if (job.otherIsGate) {
-              const Source& gates = job.epilogue.other;
-              epilogue.other = {static_cast<const uint8_t*>(gates.data) +
-                                    image * gates.stride * (gates.grid.scales ? 1 : 4),
-                                0, gates.grid};
-            }
-            const auto planeOf = [&](int64_t channel) {
-              return static_cast<const float*>(job.input.data) +
-                     (image * job.channels + channel) * job.pixels + pixel;
-            };
-            if (job.isPlanar && onlyRounds && job.channels <= kLanes / 2) {
-              roundPlanes(planeOf(0), job.pixels, job.channels, rows, epilogue.target, place);
-              continue;
-            }
-            for (int64_t channel = 0; channel < job.channels; channel += kLanes) {
-              const Column column{values, rows, channel, least(kLanes, job.channels - channel), place};
-              job.isPlanar ? loadPlanar(planeOf(channel), job.pixels, column)
-                           : mergeFrom(job.input, column, [](const Floats*, Floats x) { return x; });
-              finish(epilogue, column);
-            }
-          }
-        });
 }
 
 }  // namespace
