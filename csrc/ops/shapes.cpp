@@ -1,5 +1,6 @@
 #include "ops/shapes.h"
 
+#include "ir/marks.h"
 #include "ops/conv.h"
 #include "ops/guards.h"
 #include "ops/table.h"
@@ -98,8 +99,10 @@ void Shapes::markFloat32Inputs(Graph& graph) {
     for (Value* value = layer->input(0);
          value->node()->owningBlock() == layer->owningBlock() && float32_.insert(value->unique()).second;) {
       Node* node = value->node();
-      if (!keepsSizes(node) && !picksElements(node) && !isMatrixProduct(node)) break;
-      value = node->input(0);
+      if (!keepsSizes(node) && !picksElements(node) && !isMatrixProduct(node) &&
+          !isMarkedChannelScaling(node))
+        break;
+      value = node->input(is(node, "aten::addcmul") ? 1 : 0);
     }
   }
 }
@@ -170,7 +173,7 @@ void Shapes::visit(Node* node) {
 
 bool Shapes::givesFloat32(Node* node) {
   if (isFloat32Layer(node, statics_)) return true;
-  if (isCast(node)) {
+  if (isCast(node) || is(node, "aten::mean")) {
     Value* dtype = argument(node, "dtype");
     if (dtype && !dtype->mustBeNone()) return statics_.number(dtype) == static_cast<int>(at::kFloat);
     return dtype && isFloat32(node->input(0));

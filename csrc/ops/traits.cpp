@@ -47,6 +47,13 @@ TraitTable buildTraits() {
 
 }  // namespace
 
+bool codeSeesLayout(Graph& graph, const Aliasing& aliasing) {
+  return std::ranges::any_of(allNodes(graph), [&](Node* node) {
+    return hasTrait(node, Trait::ReadsStrides) ||
+           (hasTrait(node, Trait::MayBeView) && aliasing.isPinned(node->output()));
+  });
+}
+
 bool hasTrait(const Node* node, Trait trait) {
   static const TraitTable table = buildTraits();
   return table.contains({node->kind(), trait});

@@ -1,7 +1,7 @@
 // The second half of the op table: what holds for an op by its name, whether or not it can run in int8.
 #pragma once
 
-#include "ir/graph.h"
+#include "analysis/aliasing.h"
 
 namespace jitquant {
 
@@ -24,5 +24,8 @@ enum class Trait {
 };
 
 bool hasTrait(const Node* node, Trait trait);
+
+// Whether the code reads strides, or writes through what may or may not be a view.
+bool codeSeesLayout(Graph& graph, const Aliasing& aliasing);
 
 }  // namespace jitquant

@@ -166,18 +166,21 @@ void planStatic(Layer& layer, bool isOpen, const Backend& backend, Calibration& 
                 StaticValues& statics) {
   if (const Reason reason = checkCalibration(layer, calibration)) return layer.decline(*reason);
   if (!isOpen || layer.hasLearnedGrids) return;
-  layer.report.precision = backend.fastest(layer, statics).precision;  // now that its length is known
+  const Choice fastest = backend.fastest(layer, statics);  // now that its length is known
+  if (fastest.precision == Precision::Float) return layer.decline(fastest.reason);
+  layer.report.precision = fastest.precision;
   const bool inputIsWide = spansTooMuch(layer.probes.front(), calibration);
   const bool isShort = layer.outputLength && *layer.outputLength < kLeastOutputsToWidenWeights;
   const bool outputIsWide = spansTooMuch(layer.probes.back(), calibration);
   const bool hasRowRanges =
       backend.abilities().roundsForItself && !backend.lacksKernel(layer.node, formatOf(Precision::PerRow));
-  // Rounded weights would leak a spectrum's peaks into its valleys. An output that is wide because the input
-  // is needs just a range for each window.
-  if ((outputIsWide && !(hasRowRanges && inputIsWide && !filtersSignal(layer, statics))) ||
+  // Rounded weights would leak a spectrum's peaks into its valleys. For other wide tensors, a range for each
+  // window will do.
+  if ((outputIsWide && (!hasRowRanges || isShort || filtersSignal(layer, statics))) ||
       (inputIsWide && isShort))
     return layer.decline("its values span too wide a range: 8 bits would round most of them to zero");
-  if (inputIsWide) layer.report.precision = hasRowRanges ? Precision::PerRow : Precision::WeightOnly;
+  if (inputIsWide || outputIsWide)
+    layer.report.precision = hasRowRanges ? Precision::PerRow : Precision::WeightOnly;
 }
 
 std::optional<int64_t> windowsOf(const Layer& layer, const Backend& backend, const Calibration& calibration,

@@ -295,8 +295,9 @@ class Smoother {
       if (!result || changes(input) || !dominates(result->node(), layer->node)) {
         Builder builder = Builder::before(layer->node);
         Value* gains = gainsFor(builder, builder.constant(gain), input);
-        result = offset.any().item<bool>() ? builder.call("aten::addcmul", {offset, input, gains, 1})
-                                           : markChannelScaling(builder.call("aten::mul", {input, gains}));
+        result = markChannelScaling(offset.any().item<bool>()
+                                        ? builder.call("aten::addcmul", {offset, input, gains, 1})
+                                        : builder.call("aten::mul", {input, gains}));
       }
       layer->node->replaceInput(0, result);
     }

@@ -95,7 +95,7 @@ void verifyPlacement(const Program& program, const Layers& layers, const Placeme
   for (const auto& placed : std::views::values(placement)) {
     for (const PlacedOp& op : placed) {
       expect(nodes.contains(op.node), "a record's op is in the graph", op.layer ? op.layer->report.name : "");
-      if (op.layer && op.layer->followsKernels) continue;
+      if (op.layer && op.layer->has(Precision::Float)) continue;  // it is for the backend to take in
       if (!op.weights.empty() || op.output) verifyRecord(op);
       ++records[op.layer];
     }

@@ -6,6 +6,7 @@
 #include <cfloat>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 #include <vector>
 
 namespace jitquant::runtime {
@@ -48,7 +49,31 @@ void relieve(int* levels, const float* exact) {
   }
 }
 
-void packBytes(const float* weights, int64_t outputs, int64_t depth, const PackedMatrix& packed) {
+// The neighbours in a window are much alike, so errors that cancel over the taps of a channel do far less
+// harm. Rounds those the other way that lose the least by it, if they then still `fit`.
+template <typename Fits>
+void balance(int* levels, const float* exact, int64_t first, int64_t taps, int64_t stride, const Fits& fits) {
+  const auto errorAt = [&](int64_t i) { return static_cast<float>(levels[i]) - exact[i]; };
+  float total = 0;
+  for (int64_t tap = 0; tap < taps; ++tap) total += errorAt(first + tap * stride);
+  const int sign = total > 0 ? 1 : -1;
+  for (total = std::abs(total); total > 0.5F; total -= 1) {
+    int64_t best = -1;
+    float largest = 0;
+    for (int64_t i = first; i < first + taps * stride; i += stride) {
+      const float error = errorAt(i) * static_cast<float>(sign);
+      if (error <= largest) continue;
+      levels[i] -= sign;
+      if (std::abs(levels[i]) <= kLargestLevel && fits(i)) best = i, largest = error;
+      levels[i] += sign;
+    }
+    if (best < 0) return;
+    levels[best] -= sign;
+  }
+}
+
+void packBytes(const float* weights, int64_t outputs, int64_t depth, int64_t taps,
+               const PackedMatrix& packed) {
   const int64_t padded = divideUp(depth, kDepthStep) * kDepthStep;
   std::vector<float> row(padded);
   std::vector<int> levels(padded);
@@ -62,6 +87,11 @@ void packBytes(const float* weights, int64_t outputs, int64_t depth, const Packe
     for (int64_t i = 0; i < padded; ++i) levels[i] = static_cast<int>(toWhole(row[i] *= shrink));
     for (int64_t i = 0; i < padded; i += kDepthStep)
       relieve(&levels[i], &row[i]), relieve(&levels[i + 2], &row[i + 2]);
+
+    for (int64_t input = 0; taps > 1 && input < depth / taps; ++input) {
+      balance(levels.data(), row.data(), input, taps, depth / taps,
+              [&](int64_t i) { return twiceTheLoad(&levels[i & ~5]) <= 2 * kLargestQuad; });
+    }
 
     int sum = 0;
     uint8_t* word = packed.bytes + packedOffset(output, 0, depth);
@@ -169,20 +199,23 @@ void packFloats(const float* weights, int64_t outputs, int64_t depth, const Pack
 }  // namespace
 
 void packMatrix(const float* weights, int64_t outputs, int64_t depth, int64_t bits,
-                const PackedMatrix& packed) {
+                const PackedMatrix& packed, int64_t taps) {
   std::fill_n(packed.bytes, packedBytes(outputs, depth, bits), 0);
-  (bits == 4 ? packNibbles : bits == 8 ? packBytes : packFloats)(weights, outputs, depth, packed);
+  if (bits == 8) return packBytes(weights, outputs, depth, taps, packed);
+  (bits == 4 ? packNibbles : packFloats)(weights, outputs, depth, packed);
 }
 
 void packDepthwise(const float* weights, int64_t channels, int64_t taps, const PackedMatrix& packed) {
+  std::vector<float> exact(taps);
+  std::vector<int> levels(taps);
   for (int64_t channel = 0; channel < channels; ++channel, weights += taps) {
     const float scale = packed.scales[channel] = largestMagnitude(weights, taps) / kLargestLevel + FLT_MIN;
-    packed.sums[channel] = 0;
-    for (int64_t tap = 0; tap < taps; ++tap) {
-      const float level = toWhole(weights[tap] / scale);
-      packed.bytes[tap * channels + channel] = static_cast<uint8_t>(static_cast<int>(level));
-      packed.sums[channel] += level;
-    }
+    for (int64_t tap = 0; tap < taps; ++tap)
+      levels[tap] = static_cast<int>(toWhole(exact[tap] = weights[tap] / scale));
+    balance(levels.data(), exact.data(), 0, taps, 1, [](int64_t) { return true; });
+    for (int64_t tap = 0; tap < taps; ++tap)
+      packed.bytes[tap * channels + channel] = static_cast<uint8_t>(levels[tap]);
+    packed.sums[channel] = static_cast<float>(std::reduce(levels.begin(), levels.end()));
   }
 }
 

@@ -26,9 +26,10 @@ constexpr int64_t packedOffset(int64_t output, int64_t input, int64_t depth) {
 
 // `weights` is [outputs][depth], and finite. Of every eight inputs, those at 0, 1, 4 and 5 make a quad, and
 // so do the others. With 8 bits, neither a quad's positive levels nor its negative ones add up to more than
-// 128, so that their products with any activations fit 16 bits.
+// 128, so that their products with any activations fit 16 bits. The depth of a convolution is
+// [taps][channels].
 void packMatrix(const float* weights, int64_t outputs, int64_t depth, int64_t bits,
-                const PackedMatrix& packed);
+                const PackedMatrix& packed, int64_t taps = 1);
 
 // From [channels][taps] to int8 [taps][channels].
 void packDepthwise(const float* weights, int64_t channels, int64_t taps, const PackedMatrix& packed);

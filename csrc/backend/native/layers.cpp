@@ -48,7 +48,7 @@ class Packer {
     Node* both = geometry_.isDepthwise()
                      ? builder_.node("jitquant::pack_depthwise",
                                      {builder_.call("aten::flatten", {matrices, 1, -1})}, two)
-                     : builder_.node("jitquant::pack_weight", {matrices, bits}, two);
+                     : builder_.node("jitquant::pack_weight", {matrices, bits, geometry_.taps()}, two);
     Value *packed = markPacking(both->output(0)), *columns = both->output(1);
 
     Value* shift =

@@ -11,6 +11,7 @@ namespace {
 
 // So few windows show calibration little, and cost little to round one by one.
 constexpr int64_t kMostRowWindows = 8;
+constexpr int64_t kLeastOutputsOfRow = 256, kMostFloatTaps = 16;
 
 std::string formatOp() {
   return c10::str("jitquant::needs_runtime_format_", runtime::kFormatVersion);
@@ -67,13 +68,17 @@ Reason NativeBackend::exceedsLimits(Node* op, const Format& format, StaticValues
              : Reason();
 }
 
-Choice NativeBackend::fastest(const Layer& layer, StaticValues&) const {
+Choice NativeBackend::fastest(const Layer& layer, StaticValues& statics) const {
   const Op& op = *opOf(layer.node);
   if (op.isLookup()) return {Precision::Table8};
   if (op.family != Family::Conv) return {Precision::PerRow};
-  const bool isShort =
-      layer.outputLength && *layer.outputLength <= kMostRowWindows && hasRowKernel(layer.node);
-  return {isShort ? Precision::PerRow : Precision::Static};
+  if (!layer.outputLength || !hasRowKernel(layer.node)) return {Precision::Static};
+  const Conv conv = *convOf(layer.node, statics);
+  if (conv.dims == 1 && conv.inputChannels == 1 && conv.window[0] <= kMostFloatTaps)
+    return {Precision::Float, "it sums so few values that int8 would save nothing"};
+  // The loudness of a sequence changes over time, and with many outputs a range for each window costs little.
+  const bool isLikeLinear = conv.dims == 1 && conv.outputChannels >= kLeastOutputsOfRow;
+  return {isLikeLinear || *layer.outputLength <= kMostRowWindows ? Precision::PerRow : Precision::Static};
 }
 
 // Rough, and meant for ranking, on the scale of the torch backend's.

@@ -9,10 +9,7 @@ NativeGraph::NativeGraph(Graph& graph, const std::vector<PlacedOp>& placed, Stat
       statics(statics),
       aliasing(graph),
       shapes(graph, statics, aliasing),
-      seesLayout(std::ranges::any_of(allNodes(graph), [&](Node* node) {
-        return hasTrait(node, Trait::ReadsStrides) ||
-               (hasTrait(node, Trait::MayBeView) && aliasing.isPinned(node->output()));
-      })) {
+      seesLayout(codeSeesLayout(graph, aliasing)) {
   for (const PlacedOp& op : placed) records.emplace(op.node, &op);
 }
 

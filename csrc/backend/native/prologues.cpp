@@ -67,12 +67,8 @@ void callScaling(Node* node, const Scaling& scaling, NativeGraph& native) {
     return;
   // A product can also widen a last dimension of one. That is not so after a norm, or in smoothing.
   const auto extents = native.shapes.extentsOf(scaling.input);
-  const bool isExpanded =
-      std::ranges::any_of(node->inputs(), [](Value* input) { return is(input->node(), "aten::expand_as"); });
   const bool isWide = extents && !extents->empty() && extents->back().number() == scaling.width;
-  if (!is(norm, "jitquant::norm") && !isExpanded && !isWide && !isMarkedChannelScaling(node) &&
-      !is(node, "aten::addcmul"))
-    return;
+  if (!is(norm, "jitquant::norm") && !isWide && !isMarkedChannelScaling(node)) return;
 
   Value* result =
       extends ? builder.call("jitquant::norm", {norm->input(0), norm->input(1),
@@ -126,7 +122,10 @@ void takeInPadding(Node* call, NativeGraph& native) {
 }
 
 // Calls read any layout, or copy just what they must.
-void skipCopies(Node* call, size_t inputs, NativeGraph& native) {
+void skipCopies(Node* call, NativeGraph& native) {
+  const size_t inputs = is(call, "jitquant::attention")                   ? 3
+                        : isLayerCall(call) || is(call, "jitquant::norm") ? 1
+                                                                          : 0;
   for (size_t i = 0; i < inputs; ++i) {
     for (Node* copy; is(copy = call->input(i)->node(), "aten::contiguous") &&
                      native.staysUntil(copy->input(0), copy, call) &&
@@ -139,14 +138,14 @@ void skipCopies(Node* call, size_t inputs, NativeGraph& native) {
 
 void fillPrologues(NativeGraph& native) {
   for (Node* node : allNodes(native.graph)) {
-    if (isLayerCall(node) || is(node, "jitquant::attention"))
-      skipCopies(node, isLayerCall(node) ? 1 : 3, native);
+    skipCopies(node, native);
     if (is(node, "jitquant::conv")) takeInPadding(node, native);
     if (const auto scaling = native.seesLayout ? std::nullopt : matchScaling(node, native))
       callScaling(node, *scaling, native);
   }
   native.removeDeadCode();
   for (Node* node : allNodes(native.graph)) {
+    skipCopies(node, native);
     if (is(node, "jitquant::norm")) moveIntoReaders(node, native);
   }
 }

@@ -36,11 +36,6 @@ std::vector<Value*> followersOf(Graph& graph, const std::function<bool(Node*)>& 
   return reached;
 }
 
-bool seesLayout(Node* node, const Aliasing& aliasing) {
-  return hasTrait(node, Trait::ReadsStrides) ||
-         (hasTrait(node, Trait::MayBeView) && aliasing.isPinned(node->output()));
-}
-
 bool mayHaveOddStrides(Value* quantized) {
   Node* node = quantized->node();
   if (node->kind() == prim::If) {
@@ -87,10 +82,6 @@ bool changesLayout(Node* node) {
   const bool spatial =
       hasFamily(node, Family::Conv) || hasFamily(node, Family::BatchNorm) || hasFamily(node, Family::Pool);
   return spatial && dequantizedFrom(node->input(0));
-}
-
-bool codeSeesLayout(Graph& graph, const Aliasing& aliasing) {
-  return std::ranges::any_of(allNodes(graph), [&](Node* node) { return seesLayout(node, aliasing); });
 }
 
 void protectViews(Graph& graph, const Aliasing& aliasing) {

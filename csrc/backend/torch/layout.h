@@ -8,9 +8,6 @@ namespace jitquant {
 // Whether the op's kernel would scramble `quantized` unless it is made contiguous.
 bool misreadsLayout(Node* op, Value* quantized, at::QEngine engine);
 
-// Whether code can tell a view from a copy, or reads strides.
-bool codeSeesLayout(Graph& graph, const Aliasing& aliasing);
-
 //   view(y)      becomes      view(contiguous(y))
 // and likewise upsampling whose result could depend on the layout.
 void protectViews(Graph& graph, const Aliasing& aliasing);

@@ -3,6 +3,7 @@
 #include "backend/torch/fallback.h"
 #include "backend/torch/kernel_table.h"
 #include "ir/marks.h"
+#include "quant/weights.h"
 
 namespace jitquant {
 namespace {
@@ -74,23 +75,7 @@ Lowered lowerSameOp(Builder& builder, const PlacedOp& op, const LoweringContext&
 
 // The float op stays. An executor that optimizes widens each weight once; any other does so at each call.
 Lowered lowerWeightOnly(const PlacedOp& op, StaticValues& statics) {
-  const std::vector<Use> uses = weightUses(op.node);
-  for (size_t i = 0; i < uses.size(); ++i) {
-    const RoundedWeight& weight = op.weights[i];
-    Builder builder = Builder::before(uses[i].user);
-    std::vector<int64_t> shape(statics.tensor(weight.original)->dim(), 1);
-    shape[0] = -1;
-    const auto byRow = [&](Value* qparam) {
-      return weight.qparams.axis ? builder.call("aten::reshape", {qparam, shape}) : qparam;
-    };
-    Value* levels =
-        markUnpacking(builder.toDtype(builder.call("aten::int_repr", {weight.quantized}), at::kFloat));
-    const auto zeroPoints = statics.tensor(weight.qparams.zeroPoint);
-    if (zeroPoints ? zeroPoints->any().item<bool>() : statics.number(weight.qparams.zeroPoint) != 0)
-      levels = builder.call("aten::sub", {levels, byRow(weight.qparams.zeroPoint), 1});
-    uses[i].user->replaceInput(uses[i].offset,
-                               builder.call("aten::mul", {levels, byRow(weight.qparams.scale)}));
-  }
+  widenStoredWeights(op, statics);
   return {op.node->kind().toQualString(), {}};
 }
 

@@ -4,6 +4,7 @@
 #include "ops/activation.h"
 #include "ops/conv.h"
 #include "ops/table.h"
+#include "ops/traits.h"
 
 namespace jitquant {
 namespace {

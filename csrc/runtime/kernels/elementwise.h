@@ -16,6 +16,16 @@ inline Column columnOf(const Source& source, int64_t place, int64_t rows, int64_
           source.stride * size};
 }
 
+// Columns lie across the memory, so the CPU does not foresee them. Each fetches its share of the rows from
+// `place` on.
+inline void fetchShare(const Source& source, int64_t place, int64_t rows, int64_t channel) {
+  const int64_t size = source.grid.scales ? 1 : sizeof(float);
+  const auto* share =
+      static_cast<const uint8_t*>(source.data) + (place * source.stride + channel * rows) * size;
+  for (int64_t done = 0; done < rows * kLanes * size; done += kCacheLine)
+    __builtin_prefetch(share + done, 0, 2);
+}
+
 inline Floats valuesAt(const Source& source, int64_t place, int64_t channel, int64_t width) {
   const void* data = columnOf(source, place, 1, channel).elements;
   if (!source.grid.scales) return load(static_cast<const float*>(data), width);

@@ -10,6 +10,7 @@ namespace {
 inline void findMoments(const GroupNormJob& job, int64_t place, int64_t rows, float* means, float* squares) {
   for (int64_t channel = 0; channel < job.channels; channel += kLanes) {
     const int64_t width = least(kLanes, job.channels - channel);
+    fetchShare(job.input, place + rows, rows, channel);
     const Column column = columnOf(job.input, place, rows, channel);
     const Affine affine = affineOf(job.input.grid, channel, width);
     const auto at = [&, hasLevels = job.input.grid.scales != nullptr](int64_t row) {
@@ -69,6 +70,8 @@ inline void groupNorm(const GroupNormJob& job, const Threads& threads) {
   share(tasks, 2 * work, threads, [&](int64_t begin, int64_t end) {
     Finisher finisher(job.epilogue, elementsOf(job.input));
     for (int64_t task = begin; task < end; ++task) {
+      const int64_t place = placeOf(task), rows = rowsOf(task);
+      const Target& target = job.epilogue.target;
       const float* scales = affines.get() + 2 * (task / chunks) * channels;
       for (int64_t channel = 0; channel < channels; channel += kLanes) {
         const int64_t lanes = least(kLanes, channels - channel);
@@ -76,7 +79,9 @@ inline void groupNorm(const GroupNormJob& job, const Threads& threads) {
         const Floats scale = load(scales + channel, lanes);
         finisher.select(channel, lanes,
                         {own.scale * scale, fma(own.bias, scale, load(scales + channels + channel, lanes))});
-        finisher.finish(columnOf(job.input, placeOf(task), rowsOf(task), channel));
+        fetchShare(job.input, place + rows, rows, channel);
+        fetchShare({target.data, target.stride, target.grid}, place + rows, rows, channel);
+        finisher.finish(columnOf(job.input, place, rows, channel));
       }
     }
   });

@@ -10,7 +10,7 @@ namespace {
 
 constexpr int64_t kStrip = kTileVectors * kLanes;  // the outputs of a tile
 constexpr int64_t kChunkRows = 48 / kTileRows * kTileRows;
-constexpr int64_t kCachedWeightBytes = 128 << 10;
+constexpr int64_t kFirstLevelBytes = 32 << 10, kCachedWeightBytes = 256 << 10;
 
 struct RowBlock {
   const uint8_t* const* starts = nullptr;  // [row][segment]
@@ -74,7 +74,7 @@ class StripProduct {
     // Stores of floats miss the cache. If they are few at a time, they drain while the next tile is computed.
     const bool storesFloats = !epilogue.target.grid.scales && epilogue.target.plane <= 1;
     chunkRows_ = storesFloats && weights.depth >= kLeastDeep ? 2 * kTileRows : kChunkRows;
-    if (matrixBytesOf(weights) <= kCachedWeightBytes) return;
+    if (matrixBytesOf(weights) <= kFirstLevelBytes) return;
     int64_t lines = 0;
     forChunks([&](int64_t, int64_t rows) {
       forTiles(rows, [&](int64_t, int64_t count) { lines += linesAhead(weights.bits, count) * steps_; });
@@ -172,8 +172,7 @@ class StripProduct {
 // Small weights stay in the cache, and meet few rows at a time. Large ones are read once for each block.
 inline int64_t blockRowsFor(int64_t rows, const Weights& weights) {
   constexpr int64_t kSmallBlockBytes = 16 << 10, kLargeBlockBytes = 320 << 10, kMostChunks = 8;
-  const int64_t bytes =
-      matrixBytesOf(weights) <= 2 * kCachedWeightBytes ? kSmallBlockBytes : kLargeBlockBytes;
+  const int64_t bytes = matrixBytesOf(weights) <= kCachedWeightBytes ? kSmallBlockBytes : kLargeBlockBytes;
   return least(rows, most(1, least(kMostChunks, bytes / (rowBytesOf(weights) * kChunkRows))) * kChunkRows);
 }
 

@@ -38,21 +38,29 @@ inline void withConstant(int64_t count, Body body) {
   body(Constant<Most>());
 }
 
-// Uninitialized, and aligned to a cache line.
+// Uninitialized, and aligned to a cache line. A small job would spend much of its time on the heap.
 template <typename T>
 class Scratch {
  public:
   explicit Scratch(int64_t count)
-      : block_(count ? ::operator new(count * sizeof(T) + kCacheLine) : nullptr) {}
+      : block_(count * sizeof(T) > sizeof(small_) ? ::operator new(count * sizeof(T) + kCacheLine) : nullptr),
+        data_(reinterpret_cast<T*>((reinterpret_cast<uintptr_t>(block_ ? block_ : small_) + kCacheLine - 1) &
+                                   -kCacheLine)) {}
   Scratch(const Scratch&) = delete;
-  ~Scratch() { ::operator delete(block_); }
-
-  T* get() const {
-    return reinterpret_cast<T*>((reinterpret_cast<uintptr_t>(block_) + kCacheLine - 1) & -kCacheLine);
+  ~Scratch() {
+    if (block_) ::operator delete(block_);
   }
 
+  T* get() const { return data_; }
+
  private:
+#ifdef __SANITIZE_ADDRESS__
+  alignas(kCacheLine) uint8_t small_[1];  // so that an overrun is seen
+#else
+  alignas(kCacheLine) uint8_t small_[4 << 10];
+#endif
   void* block_;
+  T* data_;
 };
 
 // `work` counts vector operations. Waking a thread costs about as much as this many.

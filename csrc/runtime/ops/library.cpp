@@ -14,7 +14,7 @@ std::vector<Registration> tensorOps() {
                     layer = input + "bool is_rounded, Tensor weight, Tensor channels, ";
   const std::string epilogue = ", " JITQUANT_EPILOGUE_SCHEMA ") -> Tensor";
   return {
-      {"pack_weight", "(Tensor matrices, int bits) -> (Tensor, Tensor)", TORCH_BOX(&packWeight)},
+      {"pack_weight", "(Tensor matrices, int bits, int taps) -> (Tensor, Tensor)", TORCH_BOX(&packWeight)},
       {"pack_depthwise", "(Tensor weight) -> (Tensor, Tensor)", TORCH_BOX(&packDepthwise)},
       {"arrange_conv", "(Tensor weight, int[] geometry) -> Tensor", TORCH_BOX(&arrangeConv)},
       {"pack_table", "(Tensor table, int bits) -> Tensor", TORCH_BOX(&packTable)},

@@ -8,7 +8,7 @@ namespace jitquant::runtime::ops {
 using TwoTensors = std::tuple<Tensor, Tensor>;
 using ThreeTensors = std::tuple<Tensor, Tensor, Tensor>;
 
-TwoTensors packWeight(Tensor matrices, int64_t bits);
+TwoTensors packWeight(Tensor matrices, int64_t bits, int64_t taps);
 TwoTensors packDepthwise(Tensor weight);
 Tensor arrangeConv(Tensor weight, Sizes geometry);
 Tensor packTable(Tensor table, int64_t bits);

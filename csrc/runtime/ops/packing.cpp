@@ -17,12 +17,13 @@ void checkBits(int64_t bits) {
 
 }  // namespace
 
-TwoTensors packWeight(Tensor matrices, int64_t bits) {
+TwoTensors packWeight(Tensor matrices, int64_t bits, int64_t taps) {
   if (bits != 32) checkBits(bits);
   matrices = denseWeight(matrices, 3);
   const int64_t count = matrices.size(0), outputs = matrices.size(1), depth = matrices.size(2),
                 panels = divideUp(outputs, kPanel);
   check(depth <= kMostDepth, "a layer can sum over at most ", kMostDepth, " inputs, not ", depth);
+  check(taps > 0 && depth % taps == 0, depth, " inputs do not make ", taps, " taps");
   const Tensor packed =
       bits == 32  ? allocate(Sizes{count, panels, depth, kPanel})
       : bits == 4 ? allocate(Sizes{count, panels, divideUp(depth, kGroup), kGroupBytes}, ScalarType::Byte)
@@ -33,7 +34,8 @@ TwoTensors packWeight(Tensor matrices, int64_t bits) {
     float* scales = mutableDataOf<float>(columns) + i * outputs;
     packMatrix(dataOf<float>(matrices) + i * outputs * depth, outputs, depth, bits,
                {mutableDataOf<uint8_t>(packed) + i * packedBytes(outputs, depth, bits), scales,
-                scales + count * outputs});
+                scales + count * outputs},
+               taps);
   }
   return {packed, columns};
 }

@@ -23,6 +23,15 @@ bool isSplitIntoHeads(Value* output) {
   });
 }
 
+// A part of the merged result has gaps between its rows, but its dimensions lie in the same order as before.
+// These make a dense result in that order.
+bool closesGaps(const Node* node) {
+  if (node->kind() == prim::ListConstruct)
+    return std::ranges::all_of(node->output()->uses(),
+                               [](const Use& use) { return is(use.user, "aten::cat"); });
+  return isAnyOf(node, {"aten::add", "aten::mul", "aten::neg", "aten::scaled_dot_product_attention"});
+}
+
 // In program order, the layers that read one tensor in one block.
 std::vector<Group> findGroups(Layers& layers, StaticValues& statics) {
   std::unordered_map<Graph*, Aliasing> aliasings;
@@ -34,7 +43,7 @@ std::vector<Group> findGroups(Layers& layers, StaticValues& statics) {
     const Aliasing& aliasing = aliasings.try_emplace(graph, *graph).first->second;
     Value* input = layer.node->input(0);
     if (aliasing.isPinned(input) || !isSplitIntoHeads(layer.node->output())) continue;
-    const auto views = viewsThatNeedStrides(layer.node->output(), aliasing);
+    const auto views = viewsThatNeedStrides(layer.node->output(), aliasing, closesGaps);
     if (!views) continue;
     const auto [position, isNew] =
         positions.try_emplace({input, layer.node->owningBlock(), layer.report.precision}, groups.size());

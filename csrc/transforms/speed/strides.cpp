@@ -1,6 +1,5 @@
 #include "transforms/speed/strides.h"
 
-#include "ir/marks.h"
 #include "ops/table.h"
 #include "ops/traits.h"
 
@@ -11,14 +10,13 @@ constexpr size_t kMostVisited = 64;
 
 // The layout of the result does not depend on that of the input.
 bool forgetsStrides(const Use& use) {
-  if (isAnyOf(use.user, {"aten::scaled_dot_product_attention", "aten::expand_as"})) return use.offset > 0;
+  if (is(use.user, "aten::scaled_dot_product_attention")) return use.offset > 0;
   return hasRule(use.user, Rule::Metadata) || hasTrait(use.user, Trait::ForgetsStrides);
 }
 
 bool passesStridesOn(Node* node) {
   const bool reinterprets = is(node, "aten::view") && node->schema().overload_name().starts_with("dtype");
-  const bool smooths = is(node, "aten::addcmul") || isMarkedChannelScaling(node);
-  return (hasTrait(node, Trait::PassesStrides) && !reinterprets) || smooths;
+  return hasTrait(node, Trait::PassesStrides) && !reinterprets;
 }
 
 }  // namespace

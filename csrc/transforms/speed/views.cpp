@@ -2,6 +2,7 @@
 
 #include "ir/builder.h"
 #include "ops/table.h"
+#include "ops/traits.h"
 
 namespace jitquant {
 namespace {
@@ -37,9 +38,21 @@ class ViewSimplifier {
     first&& dominates(first->node(), size->node()) ? size->replaceAllUsesWith(first) : void(first = size);
   }
 
+  bool isContiguousAfterwards(Value* value) const {
+    return isStable(value) && std::ranges::all_of(value->uses(), [](const Use& use) {
+             return hasRule(use.user, Rule::Metadata) || hasTrait(use.user, Trait::ForgetsStrides);
+           });
+  }
+
   bool changesNothing(Node* node) {
     Value* input = node->input(0);
     if (isReshape(node)) return shapes_.extentsOf(node->output()) == shapes_.extentsOf(input);
+    // A reshape copies if it must.
+    if (is(node, "aten::contiguous"))
+      return std::ranges::all_of(node->output()->uses(), [&](const Use& use) {
+        return hasRule(use.user, Rule::Metadata) ||
+               (is(use.user, "aten::reshape") && isContiguousAfterwards(use.user->output()));
+      });
     if (!is(node, "aten::to") || !shapes_.isFloat32(input) || !shapes_.isFloat32(node->output()))
       return false;
     return node->schema().overload_name() == "dtype" && statics_.number(argument(node, "copy")) == 0 &&

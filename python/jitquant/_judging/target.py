@@ -75,7 +75,11 @@ class Target:
         if output.sqnr is not None and (
             self.min_sqnr is not None or (output.sqnr == -math.inf and self.min_agreement is not None)
         ):
-            yield 0 if output.sqnr == math.inf else 10 ** min(((self.min_sqnr or 0) - output.sqnr) / 10, 100) / slack
+            yield (
+                0
+                if output.sqnr == math.inf
+                else 10 ** min(((self.min_sqnr or 0) - output.sqnr) / 10, 100) / slack
+            )
         if self.is_default and output.divergence is not None:
             load = output.divergence / _MOST_DIVERGENCE
             if not smooth and output.agreement is not None and output.decisions >= _MANY_DECISIONS:

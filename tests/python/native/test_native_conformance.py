@@ -23,7 +23,8 @@ def test_case(name, mode):
         with unchanged(model):
             result = jitquant.quantize(
                 model,
-                [jitquant.Call(method, *args) for method in case.methods for args in inputs[case.calibrate]] or None,
+                [jitquant.Call(method, *args) for method in case.methods for args in inputs[case.calibrate]]
+                or None,
                 mode=case.mode if mode == "own" else mode,
                 min_sqnr=None,
                 backend="native",

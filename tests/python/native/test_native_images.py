@@ -4,8 +4,20 @@ import itertools
 
 import pytest
 import torch
-from pipeline.tools import compiled, precisions
-from support import assert_close, assert_identical, batches, bn, chain, conv, kinds, nodes, run
+from pipeline.tools import precisions
+from support import (
+    assert_close,
+    assert_identical,
+    batches,
+    bn,
+    chain,
+    conv,
+    function,
+    kinds,
+    module,
+    nodes,
+    run,
+)
 from torch import nn
 
 from native.tools import calls, native
@@ -60,7 +72,7 @@ def test_convolution(name):
 )
 def test_an_activation_is_part_of_its_layer(activation):
     result = native(chain(conv(), bn(), getattr(nn, activation)(), conv()), pictures())
-    assert set(kinds(result)) - {"prim::Constant", "prim::GetAttr"} == {"jitquant::conv"}
+    assert calls(result) == {"conv": 2}
     assert rounded_results(result) == [True, False]
 
 
@@ -77,15 +89,38 @@ def test_an_activation_is_part_of_its_layer(activation):
         ("torch.cat([y, self.side(x)], 1)", "cat"),
         ("y * torch.sigmoid(self.side(y.mean([2, 3], keepdim=True)))", "elementwise"),
         ("torch.relu(self.side(y) + y)", "conv"),
+        ("F.silu(self.norm(y))", "group_norm"),
     ],
 )
 def test_what_lies_between_convolutions(code, op):
     last = nn.Conv2d(8 if "cat" in code else 4, 4, 3, padding=1)
-    parts = {"first": conv(), "side": conv(1, 0), "last": last}
-    result = native(compiled(f"y = self.first(x).relu()\nreturn self.last({code})", **parts), pictures())
+    parts = {"first": conv(), "side": conv(1, 0), "last": last, "norm": nn.GroupNorm(2, 4)}
+    model = module(
+        function(f"def forward(self, x):\n    y = self.first(x).relu()\n    return self.last({code})\n"),
+        **parts,
+    )
+    result = native(torch.jit.trace(model, pictures()[0]), pictures())
     assert op in calls(result)
     assert not [kind for kind in kinds(result) if kind.startswith("aten::")]
     assert rounded_results(result)[-2:] == [True, False]
+
+
+def test_a_convolution_that_stays_in_float_still_hands_int8_on():
+    model = chain(conv(), nn.ReLU(), conv())
+    result = native(model, pictures(), skip="0")
+    assert (precisions(result)["0"], rounded_results(result)) == ("float", [True, False])
+    first = native(chain(conv(), nn.Flatten(), nn.Linear(624, 3)), pictures(), skip="2")
+    assert calls(first) == {"conv": 1}
+
+
+def test_a_wide_layer_on_a_sequence_follows_its_loudness():
+    model = chain(nn.Conv1d(16, 256, 3, 2, bias=False))
+    gains = torch.logspace(-2, 1, 16).view(-1, 1)
+    model.state_dict()["0.weight"].div_(gains)
+    result = native(model, [(torch.randn(1, 16, 400) * gains,) for _ in range(3)])
+    quiet = torch.randn(1, 16, 50) * gains * 1e-4
+    assert precisions(result) == {"0": "per_row"}
+    assert_close(run(model, [(quiet,)]), run(result, [(quiet,)]), 28)
 
 
 def test_padding_is_not_copied():
