@@ -1,52 +1,29 @@
-"""Where a quantized model spends its time, and how near its kernels come to this CPU's best."""
+"""Where a native model spends its time, and how near its kernels come to this CPU's limit."""
 
-import functools
+import math
 from collections import Counter
 
-import torch
-from measure import in_turns, print_header, print_row
+from limits import limits
+from measure import print_header, print_row
 from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
-
-ATTENTION = "aten::scaled_dot_product_attention"
-
-
-@functools.cache
-def best_rate():
-    """The most multiply-adds a second on one thread, among large int8 products and convolutions."""
-    ops, rates = torch.ops.quantized, []
-    for kernel, pack, weight, x in [
-        *((ops.linear, ops.linear_prepack, (n, n), (n, n)) for n in (512, 1024)),
-        *((ops.conv2d, pack_conv, (c, c, 3, 3), (1, c, n, n)) for c, n in ((128, 58), (256, 30))),
-    ]:
-        weight = torch.quantize_per_tensor(torch.randn(weight), 0.1, 0, torch.qint8)
-        x = torch.quantize_per_tensor(torch.rand(x).movedim(1, -1).contiguous(), 0.1, 0, torch.quint8)
-        args = (x.movedim(-1, 1), pack(weight), 1.0, 128)
-        rates.append(kernel(*args).numel() * weight[0].numel() / in_turns({"": kernel}, [args], 1)[""] * 1000)
-    return max(rates)
-
-
-def pack_conv(weight):
-    return torch.ops.quantized.conv2d_prepack(weight, None, [1, 1], [0, 0], [1, 1], 1)
 
 
 def multiply_adds(name, args, result):
     """The work in one call of an op that multiplies matrices, and 0 for other ops."""
-    ops = torch.ops.quantized
-    if name.startswith("quantized::linear") and "pack" not in name:
-        return result.numel() * args[0].size(-1)
-    if name.startswith("quantized::conv") and "pack" not in name:
-        packed = next(arg for arg in args if isinstance(arg, torch.ScriptObject))
-        positions = args[0] if "transpose" in name else result
-        return positions.numel() * packed.unpack()[0][0].numel()
-    if name in ("aten::quantized_lstm", "aten::quantized_gru"):
-        cells = next(arg for arg in args if isinstance(arg, list) and isinstance(arg[0], torch.ScriptObject))
-        packed = [weights for cell in cells for weights in cell.__getstate__()[0][4]]
-        return args[0][..., 0].numel() * sum(ops.linear_unpack(p)[0].numel() for p in packed)
-    if name == ATTENTION:
-        return 2 * args[0].numel() * args[1].size(-2)
-    if name.endswith("_cell_dynamic"):
-        return args[0][..., 0].numel() * sum(ops.linear_unpack(p)[0].numel() for p in args[2:4])
+    if name == "jitquant::linear":
+        return result.numel() * args[5]
+    if name == "jitquant::conv":
+        transposed, _, groups, inputs, outputs, *windows = args[5]
+        return (
+            (args[0].numel() * outputs if transposed else result.numel() * inputs)
+            // groups
+            * math.prod(windows[::5])
+        )
+    if name == "jitquant::attention":
+        return (args[0].numel() + result.numel()) * args[1].size(-2)
+    if name in ("jitquant::recurrent", "jitquant::cell"):
+        return args[0][..., 0].numel() * args[4 if name == "jitquant::recurrent" else 3].numel()
     return 0
 
 
@@ -57,9 +34,16 @@ class CountWork(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))
-        name = ATTENTION if "scaled_dot_product" in op._schema.name else op._schema.name
-        self.work[name] += multiply_adds(name, args, result)
+        self.work[op._schema.name] += multiply_adds(op._schema.name, args, result)
         return result
+
+
+def work_of(model, inputs):
+    """The multiply-adds of each op."""
+    with CountWork() as counter:
+        for args in inputs:
+            model(*args)
+    return counter.work
 
 
 def print_profile(name, model, inputs, top=8):
@@ -75,15 +59,11 @@ def print_profile(name, model, inputs, top=8):
         if "::" in event.name and (parent is None or "::" not in parent.name):
             microseconds[event.name] += event.cpu_time_total
             calls[event.name] += 1
-    with CountWork() as counter:
-        for args in inputs:
-            model(*args)
+    work, peak = work_of(model, inputs), limits().multiply_adds
 
-    print_header(
-        f"Op in {name}", "Calls", "ms", "Share", "G multiply-adds/s", f"Of {best_rate() / 1e9:.0f} G/s"
-    )
+    print_header(f"Op in {name}", "Calls", "ms", "Share", "G multiply-adds/s", f"Of {peak / 1e9:.0f} G/s")
     for op, spent in microseconds.most_common(top):
-        rate = counter.work[op] / spent * 1e6
-        rates = (f"{rate / 1e9:.1f}", f"{rate / best_rate():.0%}") if rate else ("", "")
+        rate = work[op] / spent * 1e6
+        rates = (f"{rate / 1e9:.1f}", f"{rate / peak:.0%}") if rate else ("", "")
         share = spent / microseconds.total()
         print_row(op, calls[op] // len(inputs), f"{spent / 1000 / len(inputs):.3f}", f"{share:.0%}", *rates)

@@ -1,6 +1,7 @@
-"""How the time and memory to load a result grow with its attention layers, in fresh processes. Linux only.
+"""The time and memory to load a result, each in a fresh process. Linux only.
 
-    python benchmarks/loading.py [--layers 24 48 96]
+    python benchmarks/loading.py [--layers 24 48 96]    how they grow with its attention layers
+    python benchmarks/loading.py FILE ...               beside those of reading the file
 
 Times are process CPU seconds, and memory is the peak above that of a process with a one-layer file.
 """
@@ -15,6 +16,8 @@ from pathlib import Path
 import torch
 from measure import in_fresh_process, machine, megabytes, print_header, print_row, resident_megabytes
 from torch import nn
+
+import jitquant.runtime
 
 WIDTH, HEADS = 32, 4
 
@@ -38,7 +41,6 @@ class Stack(nn.ModuleList):
 
 
 def write_files(layers, folder):
-    import jitquant
 
     stack = Stack(Attention() for _ in range(layers)).eval()
     model = torch.jit.trace(stack, (torch.randn(1, 8, WIDTH), torch.zeros(8, 8)), check_trace=False)
@@ -48,10 +50,10 @@ def write_files(layers, folder):
     return paths
 
 
-def measure(small, path):
+def measure(action, small, path):
     torch.jit.load(small)  # the first load also sets up the compiler
     before, start = resident_megabytes(peak=True), time.process_time()
-    torch.jit.load(path)
+    torch.jit.load(path) if action == "load" else Path(path).read_bytes()
     return time.process_time() - start, resident_megabytes(peak=True) - before
 
 
@@ -59,7 +61,8 @@ def measure(small, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--layers", type=int, nargs="+", default=[24, 48, 96])
-    parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("files", nargs="*", type=Path)
+    parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
@@ -67,13 +70,17 @@ def main():
         print(json.dumps(measure(*options.child)))
         return
     print(machine())
-    print_header("Layers", "File", "Size, MB", "Seconds", "Memory, MB")
     with tempfile.TemporaryDirectory() as folder:
-        small = write_files(1, folder)
-        for layers in options.layers:
-            for kind, path in write_files(layers, folder).items():
-                seconds, memory = in_fresh_process(__file__, "--child", small[kind], path)
-                print_row(layers, kind, f"{megabytes(path):.1f}", f"{seconds:.2f}", round(memory))
+        small = write_files(1, folder)["int8"]
+
+        def cost(action, path):
+            return "{:.3f} s, {:.0f} MB".format(*in_fresh_process(__file__, "--child", action, small, path))
+
+        print_header("File", "Size, MB", "Loading", "Reading")
+        for path in options.files or [
+            path for n in options.layers for path in write_files(n, folder).values()
+        ]:
+            print_row(path.name, f"{megabytes(path):.1f}", cost("load", path), cost("read", path))
 
 
 if __name__ == "__main__":

@@ -1,120 +1,156 @@
-"""Float, torch's quantize_jit, ONNX Runtime int8 and jitquant.quantize side by side.
+"""jitquant's backends beside float, torch's quantize_jit, ONNX Runtime, and OpenVINO with NNCF.
 
-    python benchmarks/peers.py --data FOLDER [--profile] [MODEL ...]
+    python benchmarks/peers.py --data FOLDER [--batch N] [--profile] [MODEL ...]
 
-Every model is saved and loaded before it is measured, on inputs that calibration did not see. Speed is
-over the frozen float model. "Calibration" is the CPU time of a prepared model over that of the float
-model on the same inputs. "Quantize" is the whole jitquant.quantize call, accuracy control included.
-The peers' files and outputs are cached.
+Every model is saved and loaded before it is measured, on inputs that calibration did not see. The peers'
+files are cached, and ours are left in the cache's folder `results`. Exits with 1 if a floor is missed.
 """
 
+import math
+import statistics
 import sys
-import tempfile
 import time
 import warnings
-from pathlib import Path
+from dataclasses import dataclass, field
 
 import peer_files
 import torch
 import zoo
-from kernel_profile import print_profile
+from kernel_profile import print_profile, work_of
+from limits import limits
 from measure import in_turns, machine, megabytes, print_header, print_row, sqnr
-from torch.ao import quantization as aq
 
 import jitquant
-from jitquant._base.extension import core
-from jitquant._base.modules import MODES, wrap
 
-TOOLS = ("float", "torch", "onnxruntime", "jitquant")
-TIMED_INPUTS = {"resnet18": 2, "effnet_lite0": 2, "whisper": 1, "lstm": 2, "dlrm": 100, "silero": 100}
+PEER_FILES = {
+    "torch's tool": peer_files.torch_file,
+    "ONNX Runtime": peer_files.onnx_runtime_file,
+    "OpenVINO": peer_files.openvino_file,
+}
+RUNTIMES = {"ONNX Runtime": peer_files.in_onnx_runtime, "OpenVINO": peer_files.in_openvino}
+BACKENDS = ("torch", "native")
+TOOLS = (*PEER_FILES, *BACKENDS)
 
-
-def load(name, tool, path, threads):
-    if tool == "onnxruntime":
-        return (peer_files.OnnxSilero if name == "silero" else peer_files.OnnxModel)(path, threads)
-    model = torch.jit.load(path).eval()
-    if tool == "float":
-        return torch.jit.freeze(model, ["reset_states"] if hasattr(model, "reset_states") else [])
-    return model
-
-
-def outputs(name, tool, path):
-    def compute():
-        model = load(name, tool, path, 1)
-        if hasattr(model, "reset_states"):
-            model.reset_states()
-        return [model(*args) for args in zoo.data(name)["eval"]]
-
-    if tool == "jitquant":
-        return compute()
-    return torch.load(peer_files.cached(f"{path.name}.outputs", lambda file: torch.save(compute(), file)))
+# The native backend's speed over the faster peer's, on one thread at batch 1, and otherwise.
+SPEED_FLOORS = {
+    "resnet18": 0.95, "effnet_lite0": 1.0, "effnet_b0": 1.2, "vit": 1.0, "wav2vec2": 1.0, "distilbert": 1.1,
+    "minilm": 1.2, "whisper": 1.15, "lstm": 1.1, "dlrm": 1.2, "silero": 1.0,
+}  # fmt: skip
+OTHER_SPEED_FLOOR = 0.9
+# The least agreement and the most megabytes, on both backends.
+ACCURACY_FLOORS = {"effnet_b0": (0.96, 6.5), "vit": (0.97, 90), "wav2vec2": (0.95, 100)}
+MOST_DECIBELS_LOST = 2  # by the native backend against the torch one, unless it agrees with float as often
 
 
-def accuracy(name, want, got):
-    if labels := zoo.data(name)["labels"]:
-        return f"top-1 {(torch.cat(got).argmax(1) == torch.tensor(labels)).float().mean():.1%}"
-    if name == "silero":
-        return f"{((torch.cat(got) > 0.5) == (torch.cat(want) > 0.5)).float().mean():.1%} agree"
-    return ""
+@dataclass
+class Race:
+    name: str
+    files: dict = field(default_factory=dict)
+    seconds: dict = field(default_factory=dict)  # to quantize
+    fidelity: dict = field(default_factory=dict)  # SQNR and agreement
+    times: dict = field(default_factory=dict)  # by thread count, then by tool
+    multiply_adds: int = 0
+
+    def lead(self, threads):
+        times = self.times[threads]
+        return min((times[tool] for tool in RUNTIMES if tool in times), default=math.nan) / times["native"]
+
+    def load(self, tool, threads=1):
+        if tool not in RUNTIMES:
+            return torch.jit.load(self.files[tool]).eval()
+        kind = peer_files.PeerSilero if self.name == "silero" else peer_files.PeerModel
+        return kind(*RUNTIMES[tool](self.files[tool], threads))
+
+    def megabytes(self, tool):
+        path = self.files[tool]
+        return megabytes(path.with_suffix(".bin") if path.suffix == ".xml" else path)
+
+    def missed_floors(self, batch):
+        for threads in self.times:
+            floor = SPEED_FLOORS[self.name] if threads == batch == 1 else OTHER_SPEED_FLOOR
+            if self.lead(threads) < floor:
+                yield f"{self.lead(threads):.2f}x the faster peer on {threads} threads, under {floor}"
+        if not self.fidelity:
+            return
+        least, most = ACCURACY_FLOORS.get(self.name, (0, math.inf))
+        for backend in BACKENDS:
+            if self.fidelity[backend][1] < least or self.megabytes(backend) > most:
+                yield f"the {backend} backend is under {least:.0%} or over {most} MB"
+        (stock_db, stock_share), (own_db, own_share) = (self.fidelity[backend] for backend in BACKENDS)
+        if own_db < stock_db - MOST_DECIBELS_LOST and own_share < stock_share:
+            yield "the native backend is less faithful than the torch one"
 
 
-def calibration_costs(name, tools):
-    if zoo.ZOO[name].mode != "static":
-        return {}
-    model, qconfig = torch.jit.load(zoo.build(name)), {"": aq.get_default_qconfig("x86")}
-    prepared = {}
-    if "torch" in tools:
-        prepared["torch"] = aq.prepare_jit(model, qconfig)
-    if "jitquant" in tools:  # what jitquant.quantize runs its inputs through
-        prepared["jitquant"] = wrap(core.prepare_tuned(model._c, MODES["auto"], {}, [], True))
-    times = in_turns({"float": model, **prepared}, zoo.data(name)["calib"][:4], 0)
-    return {tool: f"{times[tool] / times['float']:.2f}x" for tool in prepared}
+def make_files(race, folder, batch):
+    race.files["float"] = zoo.build(race.name, folder)
+    for tool, make in PEER_FILES.items():
+        try:
+            race.files[tool] = make(race.name, batch)
+        except (RuntimeError, ImportError) as error:
+            print(f"{race.name}, {tool}: {str(error).strip().splitlines()[0]}", file=sys.stderr)
+    for backend in BACKENDS:
+        start = time.process_time()
+        result = jitquant.quantize(race.files["float"], zoo.data(race.name)["calib"], backend=backend)
+        race.seconds[backend] = time.process_time() - start
+        race.files[backend] = zoo.result_path(race.name, backend)
+        result.module.save(race.files[backend])
 
 
-def compare(name, options, folder):
-    """Print the rows of one model, and return the file of each tool."""
-    files, failures, took = {"float": zoo.build(name, options.data)}, {}, {}
-    data = zoo.data(name)
-    for tool, make in (("torch", peer_files.torch_file), ("onnxruntime", peer_files.onnx_file)):
-        if tool in options.tools:
-            try:
-                files[tool] = make(name)
-            except (RuntimeError, ImportError) as error:
-                failures[tool] = "not installed" if isinstance(error, ImportError) else "fails"
-                print(f"{name}, {tool}: {str(error).strip().splitlines()[0]}", file=sys.stderr)
-    if "jitquant" in options.tools:
-        model, start = torch.jit.load(files["float"]), time.process_time()
-        result = jitquant.quantize(model, data["calib"])
-        took["jitquant"] = f"{time.process_time() - start:.1f} s"
-        files["jitquant"] = folder / f"{name}.pt"
-        torch.jit.save(result.module, files["jitquant"])
+def measure_fidelity(race):
+    def scores(tool):
+        model = race.load(tool)
+        return torch.cat([model(*args).flatten(0, -2).clone() for args in zoo.data(race.name)["eval"]])
 
-    results = {tool: outputs(name, tool, path) for tool, path in files.items()}
-    costs = calibration_costs(name, options.tools)
-    timings = []
-    for threads in options.threads:
-        torch.set_num_threads(threads)
-        models = {tool: load(name, tool, path, threads) for tool, path in files.items()}
-        timings.append(in_turns(models, data["eval"][: TIMED_INPUTS.get(name, 8)], options.seconds, threads))
+    def decisions(rows):
+        return rows.argmax(1) if rows.size(1) > 1 else rows > 0.5
+
+    want = scores("float")
+    for tool in filter(race.files.__contains__, TOOLS):
+        got = scores(tool)
+        race.fidelity[tool] = sqnr([want], [got]), (decisions(want) == decisions(got)).double().mean().item()
+
+
+def measure_speed(race, args, threads, seconds):
+    torch.set_num_threads(threads)
+    models = {tool: race.load(tool, threads) for tool in TOOLS if tool in race.files}
+    floats = {"frozen": torch.jit.freeze(race.load("float"))}
+    if zoo.ZOO[race.name].mode == "static":
+        floats["optimized"] = torch.jit.optimize_for_inference(race.load("float"))
+    # A lap is long enough that the cache is the model's own for most of it.
+    calls = math.ceil(10 / in_turns({"": models["native"]}, [args], 0, threads)[""])
+    times = in_turns(models | floats, [args] * calls, seconds, threads)
+    race.times[threads] = times | {"float": min(times[kind] for kind in floats)}
     torch.set_num_threads(1)
 
-    for tool in TOOLS:
-        if tool in failures:
-            print_row(name, tool, failures[tool], *[""] * (len(timings) + 4))
-        elif tool in files:
-            print_row(
-                name,
-                "onnxruntime (the vendor's float file)"
-                if (name, tool) == ("silero", "onnxruntime")
-                else tool,
-                *(f"{ms[tool]:.3g} ms, {ms['float'] / ms[tool]:.2f}x" for ms in timings),
-                f"{megabytes(files[tool]):.1f}",
-                "" if tool == "float" else f"{sqnr(results['float'], results[tool]):.1f}",
-                accuracy(name, results["float"], results[tool]),
-                costs.get(tool, ""),
-                took.get(tool, ""),
-            )
-    return files
+
+def print_speeds(races, threads):
+    peak = limits().multiply_adds
+    print(f"\n{threads} thread(s). The register-only rate of one is {peak / 1e9:.0f} G multiply-adds/s.")
+    print_header("Model", "Float, ms", *TOOLS, "Native over the faster peer", "G multiply-adds/s")
+    for race in races:
+        times = race.times[threads]
+        speeds = (f"{times['float'] / times[tool]:.2f}x" if tool in times else "fails" for tool in TOOLS)
+        rate = race.multiply_adds / times["native"] / 1e6
+        print_row(race.name, f"{times['float']:.3g}", *speeds, f"{race.lead(threads):.2f}x", f"{rate:.0f}")
+    mean = statistics.geometric_mean(race.lead(threads) for race in races)
+    print(f"\nGeometric mean over the faster peer: {mean:.2f}x")
+
+
+def print_fidelity(races):
+    print_header("Model", "Float, MB", *TOOLS, "Seconds to quantize")
+    for race in races:
+        cells = (
+            "{:.1f} dB, {:.1%}, {:.1f} MB".format(*race.fidelity[tool], race.megabytes(tool))
+            if tool in race.fidelity
+            else "fails"
+            for tool in TOOLS
+        )
+        print_row(
+            race.name,
+            f"{race.megabytes('float'):.1f}",
+            *cells,
+            ", ".join(f"{s:.0f}" for s in race.seconds.values()),
+        )
 
 
 @torch.no_grad()
@@ -124,25 +160,33 @@ def main():
         "--threads", type=lambda s: [int(n) for n in s.split(",")], default="1,2", help="default: 1,2"
     )
     parser.add_argument(
-        "--tools", type=lambda s: s.split(","), default=TOOLS, help=f"default: {','.join(TOOLS)}"
+        "--batch", type=int, default=1, help="for the image and text models; above 1, only speed is measured"
     )
-    parser.add_argument("--seconds", type=float, default=5, help="time spent on each timing (default: 5)")
-    parser.add_argument("--profile", action="store_true", help="list the top ops of jitquant's result")
+    parser.add_argument("--seconds", type=float, default=8, help="time spent on each timing (default: 8)")
+    parser.add_argument("--profile", action="store_true", help="list the top ops of each native result")
     options = parser.parse_args()
-    if unknown := set(options.tools) - set(TOOLS):
-        parser.error(f"unknown tools: {', '.join(sorted(unknown))}")
-    warnings.filterwarnings("ignore", module="torch|transformers")
+    warnings.simplefilter("ignore")
     torch.set_num_threads(1)
 
     print(machine())
-    speeds = [f"{n} thread{'s' * (n > 1)}" for n in options.threads]
-    print_header("Model", "Tool", *speeds, "MB", "dB", "Accuracy", "Calibration", "Quantize")
-    with tempfile.TemporaryDirectory() as folder:
-        files = {name: compare(name, options, Path(folder)) for name in options.models or zoo.SPEED_MODELS}
-        for name, paths in files.items():
-            if options.profile and "jitquant" in paths:
-                inputs = zoo.data(name)["eval"][: TIMED_INPUTS.get(name, 8)]
-                print_profile(name, torch.jit.load(paths["jitquant"]), inputs)
+    races = [Race(name) for name in options.models or SPEED_FLOORS]
+    for race in races:
+        make_files(race, options.data, options.batch)
+        if options.batch == 1:
+            measure_fidelity(race)
+        inputs = sorted(zoo.data(race.name)["eval"], key=lambda args: args[0].numel())
+        typical = zoo.batched(inputs[len(inputs) // 2], options.batch)
+        race.multiply_adds = work_of(race.load("native"), [typical]).total()
+        for threads in options.threads:
+            measure_speed(race, typical, threads, options.seconds)
+        if options.profile:
+            print_profile(race.name, race.load("native"), [typical] * 4)
+    for threads in options.threads:
+        print_speeds(races, threads)
+    if options.batch == 1:
+        print_fidelity(races)
+    missed = [f"{race.name}: {floor}" for race in races for floor in race.missed_floors(options.batch)]
+    sys.exit("\n".join(missed) or None)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,25 @@
 #include "runtime/ops/tensors.h"
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 namespace jitquant::runtime {
+namespace {
+
+// The C library gives large blocks back to the system. Faulting them in again, page by page, can take longer
+// than the kernel that fills them.
+void askForHugePages([[maybe_unused]] const Tensor& tensor, [[maybe_unused]] uintptr_t bytes) {
+#ifdef __linux__
+  constexpr uintptr_t kHugePage = 2 << 20;
+  if (bytes < 2 * kHugePage) return;
+  const auto start = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
+  const uintptr_t first = (start + kHugePage - 1) & -kHugePage;
+  madvise(reinterpret_cast<void*>(first), (start + bytes - first) & -kHugePage, MADV_HUGEPAGE);
+#endif
+}
+
+}  // namespace
 
 Threads torchThreads() {
   return {torch::stable::get_num_threads(), [](int64_t tasks, Threads::Body body, void* context) {
@@ -78,7 +97,9 @@ Tensor allocate(SizesView sizes, SizesView strides, ScalarType dtype) {
   if (aoti_torch_empty_strided(std::ssize(sizes), sizes.data(), strides.data(), code,
                                aoti_torch_device_type_cpu(), -1, &handle) != AOTI_TORCH_SUCCESS)
     refuse("not enough memory for a tensor with sizes ", Shown{sizes});
-  return Tensor(handle);
+  Tensor tensor(handle);
+  askForHugePages(tensor, productOf(sizes) * (dtype == ScalarType::Float ? sizeof(float) : 1));
+  return tensor;
 }
 
 Tensor allocate(SizesView sizes, ScalarType dtype) {
