@@ -83,6 +83,7 @@ void makeFusible(const Module& module, const Method& method, const BareStatement
   removeDeadCode(graph);
   keepViewsWorking(graph, aliasing);
   if (backend.fullRangeSaturates()) warnOfFullGrids(graph, statics, warnings);
+  warnOfEngineBoundKernels(graph, statics, warnings);
 }
 
 }  // namespace jitquant

@@ -51,7 +51,9 @@ Reason guardWeightPair(Node* node, Value* weight, const KernelFit& fit, StaticVa
   if (!quantize) return exceedsKernelLimits(node, formatOf(Precision::Float16), fit.engine, statics);
   const auto conv = convOf(node, statics);
   if (conv && !conv->paddingMode.empty()) return "its padding is a string";
-  if (conv && fit.reachesAnyKernel && (reachesDirectKernel(*conv) || mayReachFaultyOneDnnKernel(*conv))) {
+  // Under the other engines torch's kernel is right, and warnOfEngineBoundKernels has its say.
+  if (conv && fit.reachesAnyKernel &&
+      (reachesDirectKernel(*conv) || (fit.engine == at::QEngine::X86 && mayReachFaultyOneDnnKernel(*conv)))) {
     return "its kernel would give wrong numbers";
   }
   const bool perChannel = is(quantize, "aten::quantize_per_channel");
@@ -59,6 +61,18 @@ Reason guardWeightPair(Node* node, Value* weight, const KernelFit& fit, StaticVa
 }
 
 }  // namespace
+
+void warnOfEngineBoundKernels(Graph& graph, StaticValues& statics, Warnings& warnings) {
+  const auto isBound = [&](Node* node) {
+    const auto conv = convOf(node, statics);
+    return conv && dequantizedFrom(node->input(1)) && mayReachFaultyOneDnnKernel(*conv);
+  };
+  if (std::ranges::any_of(allNodes(graph), isBound))
+    warnings.push_back(
+        "a transposed convolution will give wrong numbers if the file is loaded under the x86 engine on a "
+        "CPU with "
+        "VNNI, as it does after torch's pass; load it under this engine, or use jitquant.quantize_jit");
+}
 
 void dropUnusedTriples(Graph& graph) {
   for (Value* pair : allPairs(graph)) {

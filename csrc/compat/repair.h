@@ -21,4 +21,7 @@ struct KernelFit {
 // Afterwards a weight is rounded only if a kernel can take it.
 void dropUnusableWeightPairs(Graph& graph, StaticValues& statics, QuantType type, const KernelFit& fit);
 
+// Warns if a kernel that is left is right only under some engines. A file does not record its own.
+void warnOfEngineBoundKernels(Graph& graph, StaticValues& statics, Warnings& warnings);
+
 }  // namespace jitquant

@@ -11,6 +11,7 @@ from support import assert_close, chain, conv, fc, images, kernels, rows, run
 from torch import nn
 
 import jitquant
+import jitquant.runtime
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -38,6 +39,20 @@ def test_links_lead_to_files(page):
 def test_the_op_page_is_current():
     page = runpy.run_path(str(ROOT / "docs" / "ops.py"))["page"]()
     assert (ROOT / "docs" / "ops.md").read_text() == page + "\n"
+
+
+def test_the_format_page_has_the_schema_of_every_op():
+    """A released schema never changes, so this fails only for a new op."""
+    text = (ROOT / "docs" / "native-format.md").read_text()
+    epilogue = ", ".join(re.findall(r"^\| `((?:int|Tensor\?) \w+, .*?)` \|", text, re.MULTILINE))
+    lines = re.findall(r"^\w+\(.*\) -> .*", text, re.MULTILINE)
+    schemas = {
+        str(schema) for schema in torch._C._jit_get_all_schemas() if schema.name.startswith("jitquant::")
+    }
+    # The quantizer has ops of its own, which record what calibration sees and are in no result.
+    assert {schema for schema in schemas if "(a!)" not in schema} == {
+        f"jitquant::{line.replace('EPILOGUE', epilogue)}" for line in lines
+    }
 
 
 def example(name, *arguments, stdin=""):

@@ -1,5 +1,6 @@
 #include "backend/native/activations.h"
 #include "backend/native/images.h"
+#include "backend/native/interpolation.h"
 #include "backend/native/passes.h"
 #include "ops/table.h"
 
@@ -15,7 +16,10 @@ class EpilogueFiller {
   // In program order, so that both operands of a sum are calls by the time that it is met.
   void visit(Block* block) {
     for (Node* node = block->nodes().front(); node != block->return_node();) {
-      for (Block* inner : node->blocks()) visit(inner);
+      // The call stands after the branch, so it is visited in its turn.
+      if (native_.seesLayout || !callInterpolation(node, native_)) {
+        for (Block* inner : node->blocks()) visit(inner);
+      }
       Node* previous = node->prev();
       Node* call = hasEpilogue(node) ? node : takeInOperation(node);
       if (!call && !native_.seesLayout) call = callImageOp(node, native_);

@@ -122,7 +122,10 @@ Tensor resize(Tensor input, OptionalTensor grid, int64_t dims, int64_t kind, Siz
   const auto resampling = enumOf<Resampling>(kind, "way to resize");
   check(resampling >= Resampling::Adaptive, "there is no way to resize ", kind);
   check(std::ssize(sizes) == dims, "expected ", dims, " sizes, but got ", Shown{sizes});
-  checkImageRank(input, dims, resampling != Resampling::Adaptive);
+  // As F.interpolate, which takes the channels of such an image for a batch, and its first axis for channels.
+  const bool keepsFirstAxis = resampling == Resampling::Nearest && dims > 1 && input.dim() == dims + 1;
+  checkImageRank(input, dims, resampling != Resampling::Adaptive && !keepsFirstAxis);
+  if (keepsFirstAxis) sizes[0] = areFactors ? 1 : input.size(1);
   return resample(Image(input, grid, dims), resampling, JITQUANT_EPILOGUE, [&](int64_t axis, int64_t inputs) {
     return AxisTaps::resize(resampling, inputs,
                             areFactors ? productOf(std::array{inputs, sizes[axis]}) : sizes[axis]);

@@ -18,7 +18,7 @@ class _Default(float):
 
 DEFAULT_MIN_SQNR: float = _Default(12.0)
 
-SLACK_OF_4_BITS = 4
+SLACK_OF_4_BITS = 3
 
 _MOST_DIVERGENCE = 0.05  # in nats, which is about 5% of perplexity
 # In a confident model, each of a few changed decisions diverges hugely. So agreement excuses some divergence.

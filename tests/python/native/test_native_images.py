@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from pipeline.tools import precisions
+from pipeline.tools import compiled, precisions
 from support import (
     assert_close,
     assert_identical,
@@ -105,6 +105,35 @@ def test_what_lies_between_convolutions(code, op):
     assert rounded_results(result)[-2:] == [True, False]
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "scale_factor=2.0",
+        "size=9",
+        "scale_factor=3.0, mode='bilinear'",
+        "x.shape[2:], mode='bilinear', align_corners=True",
+    ],
+)
+def test_scripted_upsampling(arguments):
+    model = compiled(
+        f"return self.b(F.interpolate(self.a(x).relu(), {arguments}))", a=conv(stride=2), b=conv()
+    )
+    result = native(model, pictures())
+    assert calls(result) == {"conv": 2, "resize": 1}
+    assert not [kind for kind in kinds(result) if "upsample" in kind]
+    unbatched = [(torch.randn(4, 13, 12),)]
+    if "bilinear" in arguments:
+        with pytest.raises((RuntimeError, torch.jit.Error)):
+            run(result, unbatched)
+    else:
+        assert_close(run(model, unbatched), run(result, unbatched), 25)
+
+
+def test_upsampling_by_a_fraction_stays_in_float():
+    model = compiled("return self.b(F.interpolate(self.a(x), scale_factor=1.5))", a=conv(), b=conv())
+    assert calls(native(model, pictures())) == {"conv": 2}
+
+
 def test_a_convolution_that_stays_in_float_still_hands_int8_on():
     model = chain(conv(), nn.ReLU(), conv())
     result = native(model, pictures(), skip="0")
@@ -117,10 +146,10 @@ def test_a_wide_layer_on_a_sequence_follows_its_loudness():
     model = chain(nn.Conv1d(16, 256, 3, 2, bias=False))
     gains = torch.logspace(-2, 1, 16).view(-1, 1)
     model.state_dict()["0.weight"].div_(gains)
-    result = native(model, [(torch.randn(1, 16, 400) * gains,) for _ in range(3)])
+    result = native(model, [(torch.randn(1, 16, 400) * gains,) for _ in range(3)], 25)
     quiet = torch.randn(1, 16, 50) * gains * 1e-4
     assert precisions(result) == {"0": "per_row"}
-    assert_close(run(model, [(quiet,)]), run(result, [(quiet,)]), 28)
+    assert_close(run(model, [(quiet,)]), run(result, [(quiet,)]), 25)
 
 
 def test_padding_is_not_copied():

@@ -1,5 +1,7 @@
 """Every op that torch's static pipeline has a kernel for."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from support import (
@@ -100,8 +102,17 @@ def test_conv_relu(how, rank, relu):
 def test_conv_transpose(how, rank, name, channels):
     # On a CPU with VNNI, the x86 engine's kernel is wrong unless the channel counts in and out are equal.
     layer = getattr(nn, f"ConvTranspose{rank}d")(4, channels, 3, stride=2)
-    with engine(name):
+    with (
+        engine(name),
+        nullcontext() if channels == 4 else pytest.warns(UserWarning, match="loaded under the x86"),
+    ):
         check(how, net("return self.a(x)", a=layer), maps(rank), {f"conv_transpose{rank}d": 1})
+
+
+def test_conv_transpose_that_vnni_gets_wrong_stays_in_float_on_any_cpu():
+    model = net("return self.b(self.a(x))", a=nn.Linear(6, 6), b=nn.ConvTranspose2d(4, 6, 3, stride=2))
+    with engine("x86"):
+        assert_right(torch.jit.script(model), maps(2), {"linear": 1})
 
 
 @both_captures

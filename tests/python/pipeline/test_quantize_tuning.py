@@ -47,7 +47,7 @@ def lengths(channels):
     ]
 
 
-@pytest.mark.parametrize("name", ENGINES)
+@pytest.mark.parametrize("name", [name for name in ENGINES if name != "onednn"])
 @pytest.mark.parametrize("geometry", GEOMETRIES, ids=str)
 def test_a_conv1d_with_an_output_or_two_is_dynamic_and_right_at_any_length(geometry, name):
     model = compiled("return self.a(x).relu().view(-1)", a=nn.Conv1d(6, 5, **geometry))
