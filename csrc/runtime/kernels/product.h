@@ -48,11 +48,6 @@ inline int64_t rowStrideOf(const Weights& weights) {
                             : (partsOf(bytes + kSlackBytes, kCacheLine) | 1) * kCacheLine;
 }
 
-// Without a last part that is much smaller than the others.
-inline int64_t nextPart(int64_t left, int64_t largest) {
-  return left >= 2 * largest ? largest : left > largest ? (left + 1) / 2 : left;
-}
-
 // Multiplies one block of rows, a strip of outputs at a time.
 class StripProduct {
  public:
@@ -77,7 +72,7 @@ class StripProduct {
     if (matrixBytesOf(weights) <= kFirstLevelBytes) return;
     int64_t lines = 0;
     forChunks([&](int64_t, int64_t rows) {
-      forTiles(rows, [&](int64_t, int64_t count) { lines += linesAhead(weights.bits, count) * steps_; });
+      forTiles(rows, [&](int64_t, int64_t height, int64_t count) { lines += linesAhead(weights.bits, height) * steps_ * count; });
     });
     pace_ = least(kCacheLine, partsOf(partsOf(kStrip, kPanel) * panelBytes_, lines));
   }
@@ -89,16 +84,15 @@ class StripProduct {
     for (int64_t v = 0; v < vectors; ++v) tile_.weights[v] = weightsAt(first + v * kLanes);
     const bool hasNext = pace_ > 0 && next >= 0 && next * kStrip < weights_.outputs;
     tile_.ahead = {weightsAt(hasNext ? next * kStrip : first), hasNext ? pace_ : 0};
-    const TileLoop whole = tileLoopFor(weights_.bits, tileRows_, vectors);
     for (int64_t v = 0; v < vectors; ++v) select(v, channel + v * kLanes, least(kLanes, width - v * kLanes));
 
     forChunks([&](int64_t row, int64_t rows) {
       if (!block_.places && block_.count > kTileRows) fetchFloatRows(block_.first + row, rows, channel);
-      forTiles(rows, [&](int64_t done, int64_t count) {
+      forTiles(rows, [&](int64_t done, int64_t height, int64_t count) {
         tile_.starts = block_.starts + (row + done) * block_.segments;
         if (weights_.bits == 4) tile_.groupSums = block_.groupSums + (row + done) * steps_;
         tile_.sums = sums_ + done;
-        (count == tileRows_ ? whole : tileLoopFor(weights_.bits, count, vectors))(tile_);
+tileLoopFor(weights_.bits, height, vectors)(tile_, count);
       });
       for (int64_t v = 0; v < vectors; ++v) {
         Floats* sums = sums_ + v * kColumnRows;
@@ -122,10 +116,15 @@ class StripProduct {
     }
   }
 
+  // Calls `body(first row, height, count)`, without a last tile that is much lower than the others.
   template <typename Body>
   void forTiles(int64_t rows, Body body) const {
-    for (int64_t done = 0, count; done < rows; done += count)
-      body(done, count = nextPart(rows - done, tileRows_));
+    const int64_t fitting = weights_.bits == 4 ? rows / kNibbleTileRows : rows / kTileRows;
+    const int64_t whole = fitting * tileRows_ == rows ? fitting : most(0, fitting - 1), done = whole * tileRows_, left = rows - done;
+    if (whole > 0) body(0, tileRows_, whole);
+    const int64_t lower = left > tileRows_ ? left / 2 : 0;
+    if (left > 0) body(done, left - lower, 1);
+    if (lower > 0) body(rows - lower, lower, 1);
   }
 
   const uint8_t* weightsAt(int64_t output) const {

@@ -73,7 +73,7 @@ inline void walkTile(Tile& tile, Step step) {
 }
 
 template <int Rows, int Vectors>
-[[gnu::noinline]] void multiplyBytes(Tile& tile) {
+void multiplyBytes(Tile& tile) {
   // With few sums, each would wait for its own last product.
   constexpr bool kHasTwoChains = kDotsOnce && Rows * Vectors <= 4;
   Ints sums[Rows][Vectors] = {}, others[Rows][Vectors] = {};
@@ -104,7 +104,7 @@ template <int Rows, int Vectors>
 
 // A weight is `step * nibble + lowest`, with both as bfloat16 in its group's header word.
 template <int Rows, int Vectors>
-[[gnu::noinline]] void multiplyNibbles(Tile& tile) {
+void multiplyNibbles(Tile& tile) {
   Floats totals[Rows][Vectors] = {};
   const int64_t groups = tile.steps;
   const float* groupSums = tile.groupSums;
@@ -139,7 +139,7 @@ template <int Rows, int Vectors>
 }
 
 template <int Rows, int Vectors>
-[[gnu::noinline]] void multiplyFloats(Tile& tile) {
+void multiplyFloats(Tile& tile) {
   Floats sums[Rows][Vectors] = {};
   walkTile<Rows, Vectors, linesAhead(32, Rows), sizeof(float), kWordRowBytes>(
       tile, [&](const auto& rows, int64_t offset, const auto& weights) {
@@ -153,15 +153,27 @@ template <int Rows, int Vectors>
   storeSums(sums, tile.sums);
 }
 
-using TileLoop = void (*)(Tile&);
+// One tile after another down the rows. A shallow one takes hardly longer than a call.
+template <int Rows, void (*Multiply)(Tile&)>
+[[gnu::noinline, gnu::flatten]] void multiplyTiles(Tile& given, int64_t count) {
+  Tile tile = given;
+  for (; count > 0; --count) {
+    Multiply(tile);
+    tile.starts += Rows * tile.segments, tile.sums += Rows;
+    if (tile.groupSums) tile.groupSums += Rows * tile.steps;
+  }
+  given.ahead.next = tile.ahead.next;
+}
+
+using TileLoop = void (*)(Tile&, int64_t count);
 
 inline TileLoop tileLoopFor(int64_t bits, int64_t rows, int64_t vectors) {
   TileLoop loop = nullptr;
   withConstant<kTileVectors>(vectors, [&](auto v) {
     if (bits == 4)
-      return withConstant<kNibbleTileRows>(rows, [&](auto r) { loop = multiplyNibbles<r.value, v.value>; });
+      return withConstant<kNibbleTileRows>(rows, [&](auto r) { loop = multiplyTiles<r.value, multiplyNibbles<r.value, v.value>>; });
     withConstant<kTileRows>(rows, [&](auto r) {
-      loop = bits == 8 ? multiplyBytes<r.value, v.value> : multiplyFloats<r.value, v.value>;
+      loop = bits == 8 ? multiplyTiles<r.value, multiplyBytes<r.value, v.value>> : multiplyTiles<r.value, multiplyFloats<r.value, v.value>>;
     });
   });
   return loop;

@@ -126,7 +126,7 @@ def test_scripted_upsampling(arguments):
         with pytest.raises((RuntimeError, torch.jit.Error)):
             run(result, unbatched)
     else:
-        assert_close(run(model, unbatched), run(result, unbatched), 25)
+        assert_close(run(model, unbatched), run(result, unbatched), 20)
 
 
 def test_upsampling_by_a_fraction_stays_in_float():
