@@ -45,10 +45,10 @@ test-avx2: .venv/installed-dev build
 # The native kernels for Arm, under qemu. On Debian, this needs g++-aarch64-linux-gnu and qemu-user.
 test-arm: .venv/installed googletest
 	$(BIN)/cmake -S tests/kernels -B build-arm -G Ninja --log-level=WARNING -DJITQUANT_WERROR=$(WERROR) \
-		-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_EXE_LINKER_FLAGS=-static \
+		-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
 		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc
 	$(BIN)/cmake --build build-arm --parallel $(JOBS)
-	qemu-aarch64 -cpu max build-arm/jitquant_kernel_tests --gtest_brief=1
+	qemu-aarch64 -cpu max -L /usr/aarch64-linux-gnu build-arm/jitquant_kernel_tests --gtest_brief=1
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
