@@ -128,10 +128,10 @@ def dropin(case):
     return static(case.model, case.accepted, rng.choice(["static", "per_channel"]))
 
 
-def differences(case, call, checks_refusals=True):
+def differences(case, call, checks_refusals=True, may_accept=False):
     largest = max(want.abs().max().item() for _, want in case.calls if want is not None and want.numel())
     for args, want in case.calls:
-        if want is None and not checks_refusals:
+        if want is None and (may_accept or not checks_refusals):
             continue
         with warnings.catch_warnings(record=True) as warned:
             warnings.simplefilter("always")
@@ -186,7 +186,10 @@ def check(case, flow):
         with unoptimized(case.model):
             loaded = reloaded(quantized(case.model, case.accepted, **QUANTIZE_OPTIONS[flow]).module)
             with unoptimized(loaded):
-                faults = list(differences(case, loaded))
+                # A view becomes a reshape, which takes any strides.
+                faults = list(
+                    differences(case, loaded, may_accept=row_of(case.seed).startswith("aten::view"))
+                )
     else:
         with engine(case.engine), unoptimized(case.model):
             if flow == "dropin":
