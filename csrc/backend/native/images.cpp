@@ -45,7 +45,7 @@ class ImageCaller {
 
   Value* resize(Resampling kind, const Operand& sizes, bool areFactors) {
     return insertWithEpilogue(builder_, "jitquant::resize",
-                              {node_->input(0), IValue(), dims_, codeOf(kind), sizes, areFactors});
+                              {node_->input(0), IValue(), dims_, codeOf(kind), sizes, areFactors, false});
   }
 
   Value* pool() {

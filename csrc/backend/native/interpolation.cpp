@@ -94,9 +94,9 @@ Node* callInterpolation(Node* branch, NativeGraph& native) {
   native.shapes.copy(branch->output(), hoisted->output());
   native.aliasing.inherit(branch->output(), hoisted->output());
   branch->output()->replaceAllUsesWith(hoisted->output());
-  if (Node* call = callImageOp(hoisted, native)) return call;
-  native.replace(hoisted->output(), branch->output());
-  return nullptr;
+  Node* call = callImageOp(hoisted, native);
+  call ? setArgument(call, "like_interpolate", true) : native.replace(hoisted->output(), branch->output());
+  return call;
 }
 
 }  // namespace jitquant

@@ -118,12 +118,13 @@ Tensor pool(Tensor input, OptionalTensor grid, int64_t kind, Sizes windows, bool
 }
 
 Tensor resize(Tensor input, OptionalTensor grid, int64_t dims, int64_t kind, Sizes sizes, bool areFactors,
-              JITQUANT_EPILOGUE_PARAMETERS) {
+              bool likeInterpolate, JITQUANT_EPILOGUE_PARAMETERS) {
   const auto resampling = enumOf<Resampling>(kind, "way to resize");
   check(resampling >= Resampling::Adaptive, "there is no way to resize ", kind);
   check(std::ssize(sizes) == dims, "expected ", dims, " sizes, but got ", Shown{sizes});
-  // As F.interpolate, which takes the channels of such an image for a batch, and its first axis for channels.
-  const bool keepsFirstAxis = resampling == Resampling::Nearest && dims > 1 && input.dim() == dims + 1;
+  // F.interpolate takes the channels of an image without a batch for one, and its first axis for channels.
+  const bool keepsFirstAxis =
+      likeInterpolate && resampling == Resampling::Nearest && dims > 1 && input.dim() == dims + 1;
   checkImageRank(input, dims, resampling != Resampling::Adaptive && !keepsFirstAxis);
   if (keepsFirstAxis) sizes[0] = areFactors ? 1 : input.size(1);
   return resample(Image(input, grid, dims), resampling, JITQUANT_EPILOGUE, [&](int64_t axis, int64_t inputs) {

@@ -24,7 +24,9 @@ std::vector<Registration> tensorOps() {
        TORCH_BOX(&groupNorm)},
       {"elementwise", input + "int dims" + epilogue, TORCH_BOX(&elementwise)},
       {"pool", input + "int kind, int[] windows, bool ceil_mode" + epilogue, TORCH_BOX(&pool)},
-      {"resize", input + "int dims, int kind, int[] sizes, bool are_factors" + epilogue, TORCH_BOX(&resize)},
+      {"resize",
+       input + "int dims, int kind, int[] sizes, bool are_factors, bool like_interpolate" + epilogue,
+       TORCH_BOX(&resize)},
       {"cat",
        "(Tensor part0, Tensor? part1, Tensor? part2, Tensor? part3, Tensor? part4, Tensor? part5, Tensor? "
        "part6, Tensor? part7, Tensor? grid, int dims, int dim" +

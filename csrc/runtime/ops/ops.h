@@ -29,7 +29,7 @@ Tensor elementwise(Tensor input, OptionalTensor grid, int64_t dims, JITQUANT_EPI
 Tensor pool(Tensor input, OptionalTensor grid, int64_t kind, Sizes windows, bool ceilMode,
             JITQUANT_EPILOGUE_PARAMETERS);
 Tensor resize(Tensor input, OptionalTensor grid, int64_t dims, int64_t kind, Sizes sizes, bool areFactors,
-              JITQUANT_EPILOGUE_PARAMETERS);
+              bool likeInterpolate, JITQUANT_EPILOGUE_PARAMETERS);
 // The stable ABI moves the tensors out of a list that it passes, which the graph may still need.
 Tensor cat(Tensor part0, OptionalTensor part1, OptionalTensor part2, OptionalTensor part3,
            OptionalTensor part4, OptionalTensor part5, OptionalTensor part6, OptionalTensor part7,
