@@ -23,7 +23,8 @@ struct Abilities {
   // Its kernels round weights and float inputs themselves, to a grid for each channel or each row. So the
   // graph gets no Q/DQ nodes, and ops without a weight are for the backend to take in.
   bool roundsForItself = false;
-  int64_t linearBits = 8;  // of a linear layer's weights, unless someone chooses otherwise
+  int64_t linearBits = 8;       // of a linear layer's weights, unless someone chooses otherwise
+  bool upsamplesLines = false;  // it has a kernel for 1-D upsampling
 };
 
 // Tuned adds the rewrites that only serve speed.

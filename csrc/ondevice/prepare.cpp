@@ -84,7 +84,7 @@ class DevicePreparer {
   Program takeInMethod(const std::string& name, const std::set<Slot>& state) {
     Program program(root_, {Program(root_).method(name)});
     markChangeable(program, state);
-    takeIn(program, warnings_);
+    takeIn(program, backend_, warnings_);
     return program;
   }
 

@@ -74,7 +74,7 @@ Module prepareWith(const Module& module, Settings settings, const TunedOptions& 
     program.kept.emplace(owner._ivalue().get(), name);
     interface.settable.push_back(path);
   }
-  const LearnedGrids learned = takeIn(program, warnings);
+  const LearnedGrids learned = takeIn(program, backend, warnings);
   if (!options.hasInputs && learned.empty()) settings.mode = Mode::Dynamic;
   if (settings.isTuned() && settings.mode != Mode::Dynamic) adaptShapes(program, backend);
 

@@ -28,14 +28,14 @@ void requireFloatOps(const Program& program) {
 
 }  // namespace
 
-LearnedGrids takeIn(Program& program, Warnings& warnings) {
+LearnedGrids takeIn(Program& program, const Backend& backend, Warnings& warnings) {
   if (program.source.hasattr(kBookkeeping) || hasTorchObservers(program.source)) {
     fail("the module is already prepared: pass it to convert_jit, or start from the float module");
   }
   flatten(program, warnings);
   verifyFlat(program);
   requireFloatOps(program);
-  LearnedGrids learned = canonicalize(program);
+  LearnedGrids learned = canonicalize(program, !backend.abilities().upsamplesLines);
   verifyCanonical(program);
   return learned;
 }

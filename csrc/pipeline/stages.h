@@ -8,7 +8,7 @@
 namespace jitquant {
 
 // Refuses what is not a float module. Flattens and canonicalizes the rest.
-LearnedGrids takeIn(Program& program, Warnings& warnings);
+LearnedGrids takeIn(Program& program, const Backend& backend, Warnings& warnings);
 
 // Warns of qconfigs that give activations and weights all 8 bits, if the backend's sums can saturate.
 void warnOfSaturation(const Layers& layers, const Settings& settings, const Backend& backend,

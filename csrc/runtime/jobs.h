@@ -114,7 +114,8 @@ struct ElementwiseJob {
 
 struct GroupNormJob {
   Source input;  // channels last, and dense
-  int64_t images = 0, pixels = 0, channels = 0, groups = 1;
+  int64_t images = 0, pixels = 0, channels = 0;
+  int64_t groups = 1;  // with none, nothing is standardized
   Normalization norm;  // with a gain and an offset for each channel
   Epilogue epilogue;
 };

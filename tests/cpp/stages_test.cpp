@@ -55,7 +55,8 @@ TEST(LayerNames, ANewKindOfLayerRenumbersNoOldOne) {
 TEST(TorchBackend, LimitsAreThoseOfTheEngineThatItWasGiven) {
   Parsed ir(R"(
   %size : int[] = prim::Constant[value=[2, 2, 2]]()
-  %a : Tensor = aten::max_pool3d(%x, %size, %size, %size, %size, %true)
+  %ones : int[] = prim::Constant[value=[1, 1, 1]]()
+  %a : Tensor = aten::max_pool3d(%x, %size, %size, %ones, %ones, %true)
   return (%a))");
   Node* pool = nodesOfKind(ir.graph(), "aten::max_pool3d")[0];
   EXPECT_TRUE(TorchBackend(at::QEngine::QNNPACK).exceedsLimits(pool, {}, ir.statics()));

@@ -46,10 +46,7 @@ class AttentionMatcher {
     found_.mask = last_->input(3);
     found_.scale = argument(last_, "scale"), found_.isCausal = argument(last_, "is_causal");
     found_.repeats = grouped == 1 ? 0 : 1;
-    // torch refuses a mask together with is_causal.
-    const bool hasOneMask =
-        isNone(found_.mask, native_.statics) || native_.number(found_.isCausal.value) == 0;
-    return grouped && hasOneMask && native_.number(argument(last_, "dropout_p")) == 0;
+    return grouped && native_.number(argument(last_, "dropout_p")) == 0;
   }
 
   static bool isProduct(Node* node) {
@@ -74,6 +71,16 @@ class AttentionMatcher {
     return dtype->mustBeNone() || native_.number(dtype) == static_cast<int>(at::kFloat);
   }
 
+  // matmul treats a vector otherwise.
+  bool isMatrix(Value* operand) const {
+    Node* node = operand->node();
+    const auto dim = [&](size_t input) {
+      return is(node, "aten::transpose") ? native_.number(node->input(input)) : std::nullopt;
+    };
+    return native_.shapes.extentsOf(operand).value_or(Extents()).size() >= 2 ||
+           (dim(1) && dim(2) && (std::max(dim(1), dim(2)) >= 1 || std::min(dim(1), dim(2)) <= -2));
+  }
+
   bool matchSpelledOut() {
     if (!isProduct(last_)) return false;
     while (takeIf(is(before(), "aten::to") && before()->schema().overload_name() == "dtype" &&
@@ -95,9 +102,6 @@ class AttentionMatcher {
     if (!takeIf(isProduct(product)) || native_.shapes.fromEnd(softmax->input(0), softmax->input(1)) != -1)
       return false;
     found_.query = product->input(0), found_.value = last_->input(1);
-    const auto isMatrix = [&](Value* operand) {
-      return native_.shapes.extentsOf(operand).value_or(Extents()).size() >= 2;
-    };
     if (!isMatrix(found_.query) || !isMatrix(product->input(1)) || !isMatrix(found_.value) ||
         !isStable(product->input(1)))
       return false;

@@ -21,7 +21,8 @@ class ImageCaller {
   Value* call() {
     const Op& op = *opOf(node_);
     if (op.schema == "aten::mean.dim") return mean();
-    if (op.schema == "aten::group_norm") return groupNorm();
+    if (op.family == Family::BatchNorm) return batchNorm();
+    if (op.schema == "aten::group_norm" || op.schema == "aten::instance_norm") return groupNorm();
     if (op.spatialDims != dims_) return nullptr;
     if (op.family == Family::Upsample) return upsample();
     if (!name_.starts_with("aten::adaptive")) return pool();
@@ -71,16 +72,44 @@ class ImageCaller {
                                argument(node_, "ceil_mode")});
   }
 
-  // Without a batch dimension, it would take the channels for one.
-  Value* groupNorm() {
-    Value *gains = argument(node_, "weight"), *offsets = argument(node_, "bias");
-    const auto extents = native_.shapes.extentsOf(node_->input(0));
-    const auto width = native_.vectorWidth(gains);
-    if (!extents || std::ssize(*extents) != dims_ + 2 || !width || native_.vectorWidth(offsets) != width)
-      return nullptr;
+  // The op's own, or `usual` for each channel if it has none.
+  Value* perChannel(const char* name, int64_t channels, double usual) {
+    Value* value = argument(node_, name);
+    if (isNone(value, native_.statics)) return builder_.constant(at::full({channels}, usual, at::kFloat));
+    return native_.vectorWidth(value) == channels ? builder_.unwrap(value) : nullptr;
+  }
+
+  Value* normalize(const Operand& groups, Value* gains, Value* offsets) {
     return insertWithEpilogue(builder_, "jitquant::group_norm",
-                              {node_->input(0), IValue(), dims_, argument(node_, "num_groups"),
+                              {node_->input(0), IValue(), dims_, groups,
                                insertAffine(builder_, gains, offsets), argument(node_, "eps")});
+  }
+
+  // The runtime needs a batch dimension. Without one, the op's own weights would not fit either.
+  Value* groupNorm() {
+    const auto extents = native_.shapes.extentsOf(node_->input(0));
+    auto channels = native_.vectorWidth(argument(node_, "weight"));
+    if (!channels && extents && std::ssize(*extents) == dims_ + 2) channels = (*extents)[1].number();
+    if (!channels) return nullptr;
+    Value *gains = perChannel("weight", *channels, 1), *offsets = perChannel("bias", *channels, 0),
+          *groups = argument(node_, "num_groups");
+    if (!gains || !offsets || (groups && !(native_.number(groups) >= 1))) return nullptr;
+    return normalize(groups ? Operand(groups) : *channels, gains, offsets);
+  }
+
+  Value* batchNorm() {
+    const auto channels = native_.vectorWidth(argument(node_, "running_mean"));
+    if (!channels || native_.vectorWidth(argument(node_, "running_var")) != channels ||
+        !native_.number(argument(node_, "eps")))
+      return nullptr;
+    Value *gains = perChannel("weight", *channels, 1), *offsets = perChannel("bias", *channels, 0);
+    if (!gains || !offsets) return nullptr;
+    gains = builder_.script(
+        "def f(gains: Tensor, variances: Tensor, eps: float):\n    return gains * (variances + eps).rsqrt()",
+        {gains, perChannel("running_var", *channels, 1), argument(node_, "eps")});
+    return normalize(
+        0, gains,
+        builder_.call("aten::addcmul", {offsets, perChannel("running_mean", *channels, 0), gains, -1}));
   }
 
   Value* mean() {

@@ -67,7 +67,6 @@ class RankAssumption {
 // Whether it would raise, or upsample as the runtime's op then does.
 bool fitsWithoutBatch(Value* output, Node* upsample, NativeGraph& native) {
   Node* node = RankAssumption(false, native).resolve(output)->node();
-  if (is(node, "aten::squeeze")) node = node->input(0)->node();  // a line is lifted to a plane
   const auto isNearest = [](Node* op) { return functionalName(op).starts_with("aten::upsample_nearest"); };
   return node->kind() == prim::Uninitialized || (isNearest(node) && isNearest(upsample));
 }

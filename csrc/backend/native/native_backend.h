@@ -13,7 +13,9 @@ class NativeBackend final : public Backend {
   // The runtime must be loaded, as its ops pack the weights.
   explicit NativeBackend(int64_t linearBits);
 
-  Abilities abilities() const override { return {true, linearBits_}; }
+  Abilities abilities() const override {
+    return {.roundsForItself = true, .linearBits = linearBits_, .upsamplesLines = true};
+  }
   Reason lacksKernel(Node* layer, const Format& format) const override;
   Reason exceedsLimits(Node* op, const Format& format, StaticValues& statics) const override;
   Choice fastest(const Layer& layer, StaticValues& statics) const override;

@@ -74,7 +74,8 @@ std::vector<Value*> conditionsOf(Builder& builder, const PlacedOp& op, const std
             builder.script("def f(x: Tensor):\n    return x.size(1) > 1", {inputs[0]})};
   if (row.family == Family::BatchNorm)
     return {builder.script("def f(x: Tensor):\n    return x.dim() <= 5", {inputs[0]})};
-  if (row.schema == "aten::hardswish")  // qnnpack crashes on an empty tensor
+  // On an empty tensor, qnnpack's hardswish crashes, and pixel_unshuffle gives another shape than in float.
+  if (row.schema == "aten::hardswish" || row.schema == "aten::pixel_unshuffle")
     return {builder.script("def f(x: Tensor):\n    return x.numel() > 0", {inputs[0]})};
   if (row.schema != "aten::add.Tensor") return {};
   Value* fits =

@@ -87,7 +87,7 @@ bool changesLayout(Node* node) {
 void protectViews(Graph& graph, const Aliasing& aliasing) {
   for (Node* node : allNodes(graph)) {
     const bool isView = hasTrait(node, Trait::NeedsStrides) && !aliasing.isPinned(node->output());
-    if (!isView && !mayUpsampleNearestByFraction(node)) continue;
+    if (!isView && !mayUpsampleNearestByFraction(node) && !is(node, "aten::pixel_unshuffle")) continue;
     Node* source = node->input(0)->node();
     if (source == graph.param_node() ||
         isAnyOf(source, {"aten::contiguous", "aten::linear", "prim::GetAttr", "prim::Constant"}))

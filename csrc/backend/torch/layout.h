@@ -9,7 +9,7 @@ namespace jitquant {
 bool misreadsLayout(Node* op, Value* quantized, at::QEngine engine);
 
 //   view(y)      becomes      view(contiguous(y))
-// and likewise upsampling whose result could depend on the layout.
+// and likewise upsampling whose result could depend on the layout, and pixel_unshuffle, which refuses some.
 void protectViews(Graph& graph, const Aliasing& aliasing);
 
 // If a kernel changes the layout: protects views, and if code sees it, makes each dequantized tensor

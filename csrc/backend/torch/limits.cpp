@@ -16,9 +16,18 @@ Reason limitConv(const Conv& conv, at::QEngine engine) {
   if (conv.transposed && engine == at::QEngine::ONEDNN)
     return "the onednn engine computes some transposed convolutions wrongly";
   for (size_t d = 0; !conv.transposed && d < conv.padding.size(); ++d) {
-    if (conv.window[d] == 1 && conv.padding[d] > 0 && conv.stride[d] > 1)
+    const int64_t padding = conv.padding[d], dilation = conv.dilation[d],
+                  span = dilation * (conv.window[d] - 1) + 1;
+    const bool straddlesSmallInput = padding % dilation != 0 && 2 * padding + dilation > span;
+    if (padding >= span || straddlesSmallInput)
       return "its window can miss the input altogether, which oneDNN computes wrongly";
   }
+  const bool spreadsOneChannel = !conv.transposed && conv.inputChannels == conv.groups &&
+                                 (conv.groups == 1 || conv.outputChannels > conv.groups);
+  if (spreadsOneChannel && conv.dims == 3 && conv.padding[0] > 0)
+    return "oneDNN computes it wrongly on a volume of one plane";
+  if (spreadsOneChannel && conv.groups > 1 && conv.dims > 1 && conv.stride.back() > 1)
+    return "oneDNN computes it wrongly if its result has one column";
   return std::nullopt;
 }
 
@@ -67,7 +76,8 @@ Reason exceedsKernelLimits(Node* node, const Format& format, at::QEngine engine,
     return "the onednn engine's dynamic kernel gives wrong numbers when threads share it";
   switch (const Op& op = *opOf(node); op.family) {
     case Family::Conv:
-      return limitConv(*convOf(node, statics), engine);
+      return choosesRanges ? Reason()
+                           : limitConv(*convOf(node, statics), engine);  // if so, it runs as a product
     case Family::Bag:
       return limitBag(node, statics);
     case Family::BatchNorm:

@@ -70,7 +70,8 @@ Lowered lowerSameOp(Builder& builder, const PlacedOp& op, const LoweringContext&
   };
   if (row.family == Family::Pool)
     return {"", {context.checks.around(builder, op.inputs[0], row.spatialDims + 2, run)}};
-  return row.rule == Rule::Exact ? Lowered() : Lowered{"", {run(op.inputs[0])}};
+  return row.rule == Rule::Exact && row.schema != "aten::pixel_unshuffle" ? Lowered()
+                                                                          : Lowered{"", {run(op.inputs[0])}};
 }
 
 // The float op stays. An executor that optimizes widens each weight once; any other does so at each call.

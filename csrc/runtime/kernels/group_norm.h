@@ -29,31 +29,44 @@ inline void findMoments(const GroupNormJob& job, int64_t place, int64_t rows, fl
   }
 }
 
-inline void groupNorm(const GroupNormJob& job, const Threads& threads) {
-  constexpr int64_t kRows = 32;
-  const int64_t channels = job.channels, chunks = partsOf(job.pixels, kRows), tasks = job.images * chunks,
-                work = job.images * job.pixels * partsOf(channels, kLanes) * 6, width = channels / job.groups;
-  const auto rowsOf = [&](int64_t task) { return least(kRows, job.pixels - task % chunks * kRows); };
-  const auto placeOf = [&](int64_t task) { return task / chunks * job.pixels + task % chunks * kRows; };
-  const Scratch<float> moments(2 * tasks * channels), affines(2 * job.images * channels);
-  share(tasks, work, threads, [&](int64_t begin, int64_t end) {
+// Each task is some pixels of one image.
+struct PixelChunks {
+  static constexpr int64_t kRows = 32;
+
+  explicit PixelChunks(const GroupNormJob& job)
+      : pixels(job.pixels),
+        ofImage(partsOf(pixels, kRows)),
+        count(job.images * ofImage),
+        work(job.images * pixels * partsOf(job.channels, kLanes) * 6) {}
+
+  int64_t rowsOf(int64_t task) const { return least(kRows, pixels - task % ofImage * kRows); }
+  int64_t placeOf(int64_t task) const { return task / ofImage * pixels + task % ofImage * kRows; }
+
+  const int64_t pixels, ofImage, count, work;
+};
+
+// For each image, the scale of each channel and then its bias.
+inline void findAffines(const GroupNormJob& job, const PixelChunks& chunks, const Threads& threads,
+                        float* affines) {
+  const int64_t channels = job.channels, width = channels / job.groups;
+  const Scratch<float> moments(2 * chunks.count * channels);
+  share(chunks.count, chunks.work, threads, [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
       float* own = moments.get() + 2 * task * channels;
-      findMoments(job, placeOf(task), rowsOf(task), own, own + channels);
+      findMoments(job, chunks.placeOf(task), chunks.rowsOf(task), own, own + channels);
     }
   });
 
   const Scratch<double> totals(2 * channels);
-  for (int64_t image = 0; image < job.images; ++image) {
+  for (int64_t image = 0; image < job.images; ++image, affines += 2 * channels) {
     double *sums = totals.get(), *energies = sums + channels;
     __builtin_memset(sums, 0, 2 * channels * sizeof(double));
-    for (int64_t task = image * chunks; task < (image + 1) * chunks; ++task) {
+    for (int64_t task = image * chunks.ofImage; task < (image + 1) * chunks.ofImage; ++task) {
       const float* own = moments.get() + 2 * task * channels;
-      const auto rows = static_cast<double>(rowsOf(task));
+      const auto rows = static_cast<double>(chunks.rowsOf(task));
       for (int64_t c = 0; c < channels; ++c)
         sums[c] += rows * own[c], energies[c] += rows * own[c] * own[c] + own[channels + c];
     }
-    float* scales = affines.get() + 2 * image * channels;
     for (int64_t first = 0; first < channels; first += width) {
       const auto size = static_cast<double>(width * job.pixels);
       double mean = 0, energy = 0;
@@ -61,24 +74,32 @@ inline void groupNorm(const GroupNormJob& job, const Threads& threads) {
       const double variance = energy - mean * mean,
                    factor = 1 / __builtin_sqrt((variance < 0 ? 0 : variance) + job.norm.epsilon);
       for (int64_t c = first; c < first + width; ++c) {
-        scales[c] = static_cast<float>(factor * job.norm.gains[c]);
-        scales[channels + c] = static_cast<float>(job.norm.offsets[c] - mean * factor * job.norm.gains[c]);
+        affines[c] = static_cast<float>(factor * job.norm.gains[c]);
+        affines[channels + c] = static_cast<float>(job.norm.offsets[c] - mean * factor * job.norm.gains[c]);
       }
     }
   }
+}
 
-  share(tasks, 2 * work, threads, [&](int64_t begin, int64_t end) {
+inline void groupNorm(const GroupNormJob& job, const Threads& threads) {
+  const PixelChunks chunks(job);
+  const int64_t channels = job.channels;
+  const Scratch<float> affines(2 * job.images * channels);
+  if (job.groups > 0) findAffines(job, chunks, threads, affines.get());
+  share(chunks.count, 2 * chunks.work, threads, [&](int64_t begin, int64_t end) {
+    const Target& target = job.epilogue.target;
     Finisher finisher(job.epilogue, elementsOf(job.input));
     for (int64_t task = begin; task < end; ++task) {
-      const int64_t place = placeOf(task), rows = rowsOf(task);
-      const Target& target = job.epilogue.target;
-      const float* scales = affines.get() + 2 * (task / chunks) * channels;
+      const int64_t place = chunks.placeOf(task), rows = chunks.rowsOf(task);
+      const float* scales =
+          job.groups > 0 ? affines.get() + 2 * (task / chunks.ofImage) * channels : job.norm.gains;
+      const float* biases = job.groups > 0 ? scales + channels : job.norm.offsets;
       for (int64_t channel = 0; channel < channels; channel += kLanes) {
         const int64_t lanes = least(kLanes, channels - channel);
         const Affine own = affineOf(job.input.grid, channel, lanes);
         const Floats scale = load(scales + channel, lanes);
         finisher.select(channel, lanes,
-                        {own.scale * scale, fma(own.bias, scale, load(scales + channels + channel, lanes))});
+                        {own.scale * scale, fma(own.bias, scale, load(biases + channel, lanes))});
         fetchShare(job.input, place + rows, rows, channel);
         fetchShare({target.data, target.stride, target.grid}, place + rows, rows, channel);
         finisher.finish(columnOf(job.input, place, rows, channel));

@@ -94,8 +94,8 @@ Tensor groupNorm(Tensor input, OptionalTensor grid, int64_t dims, int64_t groups
   checkImageRank(input, dims, true);
   const Image image(input, grid, dims);
   const ImageShape& shape = image.shape;
-  check(groups > 0 && shape.channels % groups == 0, shape.channels, " channels do not make ", groups,
-        " groups");
+  check(groups == 0 || (groups > 0 && shape.channels % groups == 0), shape.channels, " channels do not make ",
+        groups, " groups");
   const float* gains = packedFloats(affine, 2 * shape.channels, "a norm's gains and offsets");
   const Normalization norm{Norm::Layer, static_cast<float>(epsilon), gains, gains + shape.channels};
   return produce(shape, JITQUANT_EPILOGUE, [&](const Epilogue& epilogue) {

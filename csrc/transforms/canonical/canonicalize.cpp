@@ -21,14 +21,14 @@ void hoistActivations(Graph& graph, StaticValues& statics) {
   }
 }
 
-LearnedGrids canonicalize(Program& program) {
+LearnedGrids canonicalize(Program& program, bool liftsLineUpsampling) {
   bool decomposed = false;
   for (StaticValues before(program); Method& method : program.methods)
     resolveWeightSplits(*method.graph, before);
   for (Method& method : program.methods) {
     decomposed |= decomposeAttention(*method.graph);
     foldListAppends(*method.graph);
-    liftLineUpsampling(*method.graph);
+    if (liftsLineUpsampling) liftLineUpsampling(*method.graph);
     privatizeWrites(*method.graph);
   }
   if (decomposed) simplify(program);

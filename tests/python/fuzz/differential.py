@@ -22,7 +22,7 @@ from jitquant import QuantizationError
 
 ROWS = list(DRAWS)
 FLOWS = ["dropin", *QUANTIZE_OPTIONS, "onnx"]
-TOLERANCE = 0.06  # of the largest value; rounding to 7 bits stays under half of that
+TOLERANCE = 0.07  # of the largest value; that is half a step of a 4-bit table
 CLIPPING = 0.08  # of each value, as a calibrated range may leave out the very largest
 REFUSALS = (RuntimeError, torch.jit.Error, IndexError, ValueError)
 
@@ -67,13 +67,17 @@ def identity(layer):
     return layer
 
 
-def outcome(model, args):
+def outcome(model, args, for_strides=None):
     try:
         # Float's kernels from MKL-DNN leave out some checks.
         with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
             return model(*(arg.clone() if arg.is_floating_point() else arg for arg in args))
-    except REFUSALS:
-        return None
+    except REFUSALS as error:
+        return (
+            for_strides
+            if re.search("view size is not compatible|Unsupported memory format", str(error))
+            else None
+        )
 
 
 def attempt(seed, rng):
@@ -97,7 +101,8 @@ def attempt(seed, rng):
     used = {name: value for name, value in (layers | draw.weights).items() if f"self.{name}" in source}
     model = torch.jit.script(module(function(source), **used))
     with unoptimized(model):
-        calls = [(tuple(args), outcome(model, args)) for args in calls]
+        # A result lies in memory in its own way, so it need not refuse what float refuses for its strides.
+        calls = [(tuple(args), outcome(model, args, torch.tensor(torch.nan))) for args in calls]
     calls = [(args, want) for args, want in calls if want is None or want.isfinite().all()]
     if not any(want is not None and want.numel() for _, want in calls):
         return None
@@ -128,10 +133,10 @@ def dropin(case):
     return static(case.model, case.accepted, rng.choice(["static", "per_channel"]))
 
 
-def differences(case, call, checks_refusals=True, may_accept=False):
+def differences(case, call, checks_refusals=True):
     largest = max(want.abs().max().item() for _, want in case.calls if want is not None and want.numel())
     for args, want in case.calls:
-        if want is None and (may_accept or not checks_refusals):
+        if want is None and not checks_refusals:
             continue
         with warnings.catch_warnings(record=True) as warned:
             warnings.simplefilter("always")
@@ -186,10 +191,7 @@ def check(case, flow):
         with unoptimized(case.model):
             loaded = reloaded(quantized(case.model, case.accepted, **QUANTIZE_OPTIONS[flow]).module)
             with unoptimized(loaded):
-                # A view becomes a reshape, which takes any strides.
-                faults = list(
-                    differences(case, loaded, may_accept=row_of(case.seed).startswith("aten::view"))
-                )
+                faults = list(differences(case, loaded))
     else:
         with engine(case.engine), unoptimized(case.model):
             if flow == "dropin":

@@ -90,11 +90,13 @@ def test_an_activation_is_part_of_its_layer(activation):
         ("y * torch.sigmoid(self.side(y.mean([2, 3], keepdim=True)))", "elementwise"),
         ("torch.relu(self.side(y) + y)", "conv"),
         ("F.silu(self.norm(y))", "group_norm"),
+        ("F.instance_norm(y)", "group_norm"),
+        ("self.fixed(y).relu()", "group_norm"),
     ],
 )
 def test_what_lies_between_convolutions(code, op):
     last = nn.Conv2d(8 if "cat" in code else 4, 4, 3, padding=1)
-    parts = {"first": conv(), "side": conv(1, 0), "last": last, "norm": nn.GroupNorm(2, 4)}
+    parts = {"first": conv(), "side": conv(1, 0), "last": last, "norm": nn.GroupNorm(2, 4), "fixed": bn()}
     model = module(
         function(f"def forward(self, x):\n    y = self.first(x).relu()\n    return self.last({code})\n"),
         **parts,
@@ -127,6 +129,11 @@ def test_scripted_upsampling(arguments):
             run(result, unbatched)
     else:
         assert_close(run(model, unbatched), run(result, unbatched), 20)
+
+
+def test_scripted_upsampling_of_a_line():
+    model = chain(nn.Conv1d(4, 4, 3), nn.Upsample(scale_factor=2.0), nn.Conv1d(4, 4, 3))
+    assert calls(native(model, batches(2, 4, 70))) == {"conv": 2, "resize": 1}
 
 
 def test_upsampling_by_a_fraction_stays_in_float():

@@ -124,6 +124,14 @@ def test_attention(mix, length):
     assert calls(native(model, batches(2, length, 32))) == {"linear": 2, "attention": 1}
 
 
+@pytest.mark.parametrize("is_traced", [False, True])
+@torch.no_grad()
+def test_torchs_own_encoder_layer(is_traced):
+    layer, inputs = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True).eval(), batches(2, 9, 32)
+    model = torch.jit.trace(layer, inputs[0]) if is_traced else torch.jit.script(layer)
+    assert calls(native(model, inputs))["attention"] == 1
+
+
 def test_rotary_embeddings():
     turned = "torch.cat([-y[..., 4:], y[..., :4]], -1)"
     model = compiled(

@@ -59,6 +59,23 @@ def test_op_between_convs(loaded, case):
     assert kernels(quantized)["quantized::conv2d"] + kernels(quantized)["quantized::conv2d_relu"] == 2
 
 
+WRONG_IN_ONEDNN = {
+    "padding beyond the window": (lambda: nn.Conv2d(16, 16, 1, padding=(1, 0), groups=16), (16, 3, 1)),
+    "a window around the input": (lambda: nn.Conv2d(16, 16, 2, padding=1, dilation=2), (16, 3, 1)),
+    "a volume of one plane": (lambda: nn.Conv3d(1, 8, 3, padding=(2, 1, 1)), (1, 1, 4, 7)),
+    "a result of one column": (lambda: nn.Conv2d(8, 16, 3, (1, 2), 1, groups=8), (8, 6, 2)),
+}
+
+
+@pytest.mark.parametrize("case", WRONG_IN_ONEDNN)
+def test_convolutions_that_onednn_gets_wrong(loaded, case):
+    make, shape = WRONG_IN_ONEDNN[case]
+    model, inputs = chain(make()), batches(2, *shape)
+    with pytest.warns(UserWarning, match="oneDNN"):
+        quantized = loaded(static(model, inputs))
+    assert_close(run(model, inputs), run(quantized, inputs), 25)
+
+
 def test_a_pool_with_lists_of_one_number_stays_in_int8():
     model, inputs = between_convs(RIGHT["lists of one number"][0]), batches(2, 4, 6, 6)
     assert "aten::quantized_max_pool2d" in ops_run(static(model, inputs), *inputs[0])
