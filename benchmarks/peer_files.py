@@ -25,7 +25,7 @@ def cached(name, write):
     return path
 
 
-def torch_file(name, _batch):
+def torch_file(name, _batch, _folder):
     """The result of torch's quantize_jit with its default qconfigs."""
 
     def write(path):
@@ -33,7 +33,7 @@ def torch_file(name, _batch):
         if zoo.ZOO[name].mode == "static":
             qconfig = {"": aq.get_default_qconfig("x86")}
             result = aq.quantize_jit(
-                model, qconfig, lambda m: [m(*args) for args in zoo.data(name)["calib"]], []
+                model, qconfig, lambda m, calls: [m(*args) for args in calls], [zoo.data(name)["calib"]]
             )
         else:
             result = aq.quantize_dynamic_jit(model, {"": aq.default_dynamic_qconfig})
@@ -61,14 +61,14 @@ def calibration_feeds(name, batch):
     return [feed(zoo.batched(args, batch)) for args in zoo.data(name)["calib"]]
 
 
-def float_onnx(name, batch):
+def float_onnx(name, batch, folder):
     """silero has no source to export, so both peers run its vendor's float file."""
 
     def write(path):
         example = zoo.batched(zoo.data(name)["calib"][0], batch)
         names = list(feed(example))
         lengths = {n: {1: "length"} for n in names} if name in ("distilbert", "minilm") else None
-        model = zoo.source(name)
+        model = zoo.source(name, folder)
         if name == "dlrm":
             model.tables = torch.nn.ModuleList(map(OneBag, model.tables))
         torch.onnx.export(model, example, path, input_names=names, dynamic_axes=lengths, dynamo=False)
@@ -80,7 +80,7 @@ def float_onnx(name, batch):
     )
 
 
-def onnx_runtime_file(name, batch):
+def onnx_runtime_file(name, batch, folder):
     from onnxruntime import quantization as oq
 
     class Reader(oq.CalibrationDataReader):
@@ -102,11 +102,11 @@ def onnx_runtime_file(name, batch):
             path.with_name("tidied.onnx"), path, Reader(), activation_type=oq.QuantType.QUInt8, **options
         )
 
-    source = float_onnx(name, batch)
+    source = float_onnx(name, batch, folder)
     return source if name == "silero" else cached(f"{name}x{batch}.ort-{version('onnxruntime')}.onnx", write)
 
 
-def openvino_file(name, batch):
+def openvino_file(name, batch, folder):
     import nncf
     import openvino
 
@@ -127,7 +127,7 @@ def openvino_file(name, batch):
             compress_to_fp16=False,
         )
 
-    source = float_onnx(name, batch)
+    source = float_onnx(name, batch, folder)
     return source if name == "silero" else cached(f"{name}x{batch}.nncf-{version('nncf')}.xml", write)
 
 

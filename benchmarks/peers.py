@@ -85,7 +85,7 @@ def make_files(race, folder, batch):
     race.files["float"] = zoo.build(race.name, folder)
     for tool, make in PEER_FILES.items():
         try:
-            race.files[tool] = make(race.name, batch)
+            race.files[tool] = make(race.name, batch, folder)
         except (RuntimeError, ImportError) as error:
             print(f"{race.name}, {tool}: {str(error).strip().splitlines()[0]}", file=sys.stderr)
     for backend in BACKENDS:
