@@ -5,9 +5,12 @@ from jitquant._base.extension import core
 INTRO = """\
 # Supported ops
 
-Generated from the op table by `docs/ops.py`. An op that is not here runs in float. In-place forms share the
-row of their op. `matmul`, `mm` and `addmm` with a constant weight, and torch's fused attention ops, are first
-rewritten to `linear`. A guard can still leave an op in float, and then the report gives the reason.
+The torch backend's ops, generated from the op table by `docs/ops.py`; the native backend has
+[its own list](native.md#what-runs-in-the-runtime). An op that is not here runs in float.
+
+In-place forms share the row of their op. `matmul`, `mm` and `addmm` with a constant weight, and torch's fused
+attention ops, are first rewritten to `linear`. A guard can still leave an op in float, and then the report
+gives the reason.
 
 ## With a kernel
 
