@@ -66,13 +66,17 @@ class StripProduct {
     finishers_[0] = Finisher(epilogue, elements, block.places);
     for (Finisher& finisher : finishers_) finisher = finishers_[0];
     tile_.segments = block.segments, tile_.steps = steps_ / block.segments;
-    // Stores of floats miss the cache. If they are few at a time, they drain while the next tile is computed.
+    // Stores of floats miss the cache, at a high cost if a row has few lines. If they are few at a time, they
+    // drain while the next tile is computed.
     const bool storesFloats = !epilogue.target.grid.scales && epilogue.target.plane <= 1;
-    chunkRows_ = storesFloats && weights.depth >= kLeastDeep ? 2 * kTileRows : kChunkRows;
+    const bool isNarrow = kStrip * 4 <= 2 * kCacheLine;
+    chunkRows_ = storesFloats && isNarrow && weights.depth >= kLeastDeep ? 2 * kTileRows : kChunkRows;
     if (matrixBytesOf(weights) <= kFirstLevelBytes) return;
     int64_t lines = 0;
     forChunks([&](int64_t, int64_t rows) {
-      forTiles(rows, [&](int64_t, int64_t height, int64_t count) { lines += linesAhead(weights.bits, height) * steps_ * count; });
+      forTiles(rows, [&](int64_t, int64_t height, int64_t count) {
+        lines += linesAhead(weights.bits, height) * steps_ * count;
+      });
     });
     pace_ = least(kCacheLine, partsOf(partsOf(kStrip, kPanel) * panelBytes_, lines));
   }
@@ -92,7 +96,7 @@ class StripProduct {
         tile_.starts = block_.starts + (row + done) * block_.segments;
         if (weights_.bits == 4) tile_.groupSums = block_.groupSums + (row + done) * steps_;
         tile_.sums = sums_ + done;
-tileLoopFor(weights_.bits, height, vectors)(tile_, count);
+        tileLoopFor(weights_.bits, height, vectors)(tile_, count);
       });
       for (int64_t v = 0; v < vectors; ++v) {
         Floats* sums = sums_ + v * kColumnRows;
@@ -116,15 +120,16 @@ tileLoopFor(weights_.bits, height, vectors)(tile_, count);
     }
   }
 
-  // Calls `body(first row, height, count)`, without a last tile that is much lower than the others.
+  // Calls `body(first row, height, count)`, for the fewest tiles of nearly equal height.
   template <typename Body>
   void forTiles(int64_t rows, Body body) const {
-    const int64_t fitting = weights_.bits == 4 ? rows / kNibbleTileRows : rows / kTileRows;
-    const int64_t whole = fitting * tileRows_ == rows ? fitting : most(0, fitting - 1), done = whole * tileRows_, left = rows - done;
-    if (whole > 0) body(0, tileRows_, whole);
-    const int64_t lower = left > tileRows_ ? left / 2 : 0;
-    if (left > 0) body(done, left - lower, 1);
-    if (lower > 0) body(rows - lower, lower, 1);
+    const int64_t tiles = weights_.bits == 4 ? partsOf(rows, kNibbleTileRows) : partsOf(rows, kTileRows);
+    if (tiles * tileRows_ == rows) return body(0, tileRows_, tiles);
+    // A division of 64 bits takes as long as a shallow tile.
+    const int64_t height = static_cast<int32_t>(rows) / static_cast<int32_t>(tiles),
+                  higher = rows - height * tiles;
+    if (higher > 0) body(0, height + 1, higher);
+    body(higher * (height + 1), height, tiles - higher);
   }
 
   const uint8_t* weightsAt(int64_t output) const {

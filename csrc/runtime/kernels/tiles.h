@@ -6,7 +6,7 @@
 namespace jitquant::runtime {
 namespace {
 
-constexpr int kNibbleTileRows = kRegisters / 4 / kTileVectors;
+constexpr int kNibbleTileRows = most(2, kTileRows / 2);  // each row has the sums of its group too
 constexpr int64_t kWordRowBytes = 4 * kPanel;
 
 // Weights that a later tile will read. Each step of a loop fetches `Lines` places, `pace` bytes apart.
@@ -17,8 +17,11 @@ struct Lookahead {
   template <int Lines>
   void step() {
     JITQUANT_UNROLL
-    for (int line = 0; line < Lines; ++line) __builtin_prefetch(next + line * pace, 0, 2);
-    next += Lines * pace;
+    for (int line = 0; line < Lines; ++line) {
+      __builtin_prefetch(next, 0, 2);
+      next += pace;
+      asm("" : "+r"(next));  // else the compiler spends a register on each multiple of the pace
+    }
   }
 };
 
@@ -52,13 +55,13 @@ inline void storeSums(const Sum (&sums)[Rows][Vectors], Floats* results) {
 
 // Calls `step(rows, offset, weights)` along each segment, whose rows and weights advance by these many bytes.
 template <int Rows, int Vectors, int Lines, int64_t RowStep, int64_t WeightStep, typename Step>
-inline void walkTile(Tile& tile, Step step) {
+inline void walkTile(Tile& tile, int64_t steps, Step step) {
   Lookahead ahead = tile.ahead;
   const uint8_t *weights[Vectors], *rows[Rows];
   JITQUANT_UNROLL
   for (int v = 0; v < Vectors; ++v) weights[v] = tile.weights[v];
   for (int64_t segment = 0; segment < tile.segments; ++segment) {
-    const int64_t length = tile.steps * RowStep;
+    const int64_t length = steps * RowStep;
     JITQUANT_UNROLL
     for (int r = 0; r < Rows; ++r) rows[r] = tile.starts[r * tile.segments + segment] + length;
     // Counting up to zero saves a register.
@@ -78,7 +81,7 @@ void multiplyBytes(Tile& tile) {
   constexpr bool kHasTwoChains = kDotsOnce && Rows * Vectors <= 4;
   Ints sums[Rows][Vectors] = {}, others[Rows][Vectors] = {};
   walkTile<Rows, Vectors, linesAhead(8, Rows), kDepthStep, 2 * kWordRowBytes>(
-      tile, [&](const auto& rows, int64_t offset, const auto& weights) {
+      tile, tile.steps, [&](const auto& rows, int64_t offset, const auto& weights) {
         Ints first[Vectors], second[Vectors];
         JITQUANT_UNROLL
         for (int v = 0; v < Vectors; ++v)
@@ -102,6 +105,25 @@ void multiplyBytes(Tile& tile) {
   storeSums(sums, tile.sums);
 }
 
+// The same one word at a time, for a tile that leaves no registers for the weights of two.
+template <int Rows, int Vectors>
+void multiplyBytesByWords(Tile& tile) {
+  Ints sums[Rows][Vectors] = {};
+  walkTile<Rows, Vectors, linesAhead(8, Rows) / 2, kDepthStep / 2, kWordRowBytes>(
+      tile, 2 * tile.steps, [&](const auto& rows, int64_t offset, const auto& weights) {
+        Ints words[Vectors];
+        JITQUANT_UNROLL
+        for (int v = 0; v < Vectors; ++v) words[v] = loadInts(weights[v]);
+        JITQUANT_UNROLL
+        for (int r = 0; r < Rows; ++r) {
+          const Ints levels = forDot(splatWord(rows[r] + offset));
+          JITQUANT_UNROLL
+          for (int v = 0; v < Vectors; ++v) sums[r][v] = dot(sums[r][v], levels, words[v]);
+        }
+      });
+  storeSums(sums, tile.sums);
+}
+
 // A weight is `step * nibble + lowest`, with both as bfloat16 in its group's header word.
 template <int Rows, int Vectors>
 void multiplyNibbles(Tile& tile) {
@@ -109,7 +131,7 @@ void multiplyNibbles(Tile& tile) {
   const int64_t groups = tile.steps;
   const float* groupSums = tile.groupSums;
   walkTile<Rows, Vectors, linesAhead(4, Rows), kGroup, kGroupBytes>(
-      tile, [&](const auto& rows, int64_t offset, const auto& weights) {
+      tile, tile.steps, [&](const auto& rows, int64_t offset, const auto& weights) {
         Ints sums[Rows][Vectors] = {};
         JITQUANT_UNROLL
         for (int part = 0; part < kGroup / kDepthStep; ++part) {
@@ -142,7 +164,7 @@ template <int Rows, int Vectors>
 void multiplyFloats(Tile& tile) {
   Floats sums[Rows][Vectors] = {};
   walkTile<Rows, Vectors, linesAhead(32, Rows), sizeof(float), kWordRowBytes>(
-      tile, [&](const auto& rows, int64_t offset, const auto& weights) {
+      tile, tile.steps, [&](const auto& rows, int64_t offset, const auto& weights) {
         JITQUANT_UNROLL
         for (int r = 0; r < Rows; ++r) {
           const Floats x = Floats(splatWord(rows[r] + offset));
@@ -171,9 +193,15 @@ inline TileLoop tileLoopFor(int64_t bits, int64_t rows, int64_t vectors) {
   TileLoop loop = nullptr;
   withConstant<kTileVectors>(vectors, [&](auto v) {
     if (bits == 4)
-      return withConstant<kNibbleTileRows>(rows, [&](auto r) { loop = multiplyTiles<r.value, multiplyNibbles<r.value, v.value>>; });
+      return withConstant<kNibbleTileRows>(
+          rows, [&](auto r) { loop = multiplyTiles<r.value, multiplyNibbles<r.value, v.value>>; });
     withConstant<kTileRows>(rows, [&](auto r) {
-      loop = bits == 8 ? multiplyTiles<r.value, multiplyBytes<r.value, v.value>> : multiplyTiles<r.value, multiplyFloats<r.value, v.value>>;
+      if constexpr (kDotsOnce && (r.value + 2) * v.value + 2 > kRegisters) {
+        loop = multiplyTiles<r.value, multiplyBytesByWords<r.value, v.value>>;
+      } else {
+        loop = multiplyTiles<r.value, multiplyBytes<r.value, v.value>>;
+      }
+      if (bits == 32) loop = multiplyTiles<r.value, multiplyFloats<r.value, v.value>>;
     });
   });
   return loop;

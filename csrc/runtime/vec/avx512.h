@@ -15,7 +15,11 @@
 namespace {
 
 constexpr int kLanes = 16, kRegisters = 32;
-constexpr int kTileRows = 8, kTileVectors = 2;
+#ifdef __AVX512VNNI__
+constexpr int kTileRows = 6, kTileVectors = 4;
+#else
+constexpr int kTileRows = 8, kTileVectors = 2;  // a dot product needs registers of its own
+#endif
 constexpr int kLevelOffset = 0;
 
 using Floats = float __attribute__((vector_size(64)));
