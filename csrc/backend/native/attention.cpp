@@ -11,6 +11,7 @@ struct FoundAttention {
   Value *query = nullptr, *key = nullptr, *value = nullptr;
   Value* mask = nullptr;
   runtime::Masking masking = runtime::Masking::Fused;
+  bool castsMask = false;  // the model casts its weights back, so it works with a float64 mask too
   double fill = 0;
   Operand scale = IValue(), isCausal = false;
   int64_t repeats = 1;
@@ -90,8 +91,10 @@ class AttentionMatcher {
     if (!takeIf(is(softmax, "aten::softmax") && softmax->inputs().size() == 3 &&
                 isFloat32(softmax->input(2))))
       return false;
+    const bool isCast = found_.steps.size() > 2 || !softmax->input(2)->mustBeNone();
     found_.masking = runtime::Masking::Add;
-    takeIf(matchMask(before()));
+    found_.castsMask = takeIf(matchMask(before())) && isCast && found_.masking == runtime::Masking::Add &&
+                       !native_.shapes.isFloat32(found_.mask);
     double scale = 1;
     for (Node* node; isAnyOf(node = before(), {"aten::mul", "aten::mul_", "aten::div", "aten::div_"}) &&
                      node->inputs().size() == 2 &&
@@ -185,10 +188,12 @@ void callAttention(NativeGraph& native) {
     const bool mayRound =
         std::ranges::all_of(std::array{found->query, found->key, found->value},
                             [&](Value* operand) { return comesFromInt8Layer(operand, native); });
-    Value* result = Builder::before(node).call(
+    Builder builder = Builder::before(node);
+    Value* mask = found->castsMask ? builder.toDtype(found->mask, at::kFloat) : found->mask;
+    Value* result = builder.call(
         "jitquant::attention",
-        {found->query, found->key, found->value, found->mask ? Operand(found->mask) : IValue(),
-         codeOf(found->masking), found->fill, found->scale, found->isCausal, found->repeats, mayRound});
+        {found->query, found->key, found->value, mask ? Operand(mask) : IValue(), codeOf(found->masking),
+         found->fill, found->scale, found->isCausal, found->repeats, mayRound});
     for (Node* step : found->steps) native.noteTakenIn(step, result->node());
     native.replace(node->output(), result);
     for (Node* step : found->steps | std::views::drop(1)) native.remove(step);

@@ -20,6 +20,8 @@ def f(x: Tensor) -> bool:
     return x.numel() > x.size(0) * x.size(1)
 )";
 
+constexpr const char* kHasChannels = "def f(x: Tensor):\n    return x.size(1) > 1";
+
 // By a fraction, the kernels do not always pick the inputs that float picks.
 constexpr const char* kAreWhole = R"(
 def f(factors: Optional[List[float]]) -> bool:
@@ -55,6 +57,8 @@ std::vector<Value*> conditionsOfSpatialOp(Builder& builder, Node* node, Value* b
                          {batch, d - op.spatialDims, reach}));
     }
   }
+  if (is(node, "aten::upsample_nearest3d"))  // at the same size, it can leave a single channel unwritten
+    conditions.push_back(builder.script(kHasChannels, {batch}));
   if (Value* factors = argument(node, "scale_factors"); !isNone(factors, statics))
     conditions.push_back(builder.script(kAreWhole, {factors}));
   for (const auto& [name, dim] : {std::pair{"scales_d", -3}, {"scales_h", -2}, {"scales_w", -1}}) {
@@ -70,8 +74,7 @@ std::vector<Value*> conditionsOf(Builder& builder, const PlacedOp& op, const std
   const Op& row = *opOf(op.node);
   if (row.spatialDims > 0) return conditionsOfSpatialOp(builder, op.node, inputs[0], statics);
   if (row.schema == "aten::group_norm" || row.schema == "aten::instance_norm")
-    return {builder.script(kHasPositions, {inputs[0]}),
-            builder.script("def f(x: Tensor):\n    return x.size(1) > 1", {inputs[0]})};
+    return {builder.script(kHasPositions, {inputs[0]}), builder.script(kHasChannels, {inputs[0]})};
   if (row.family == Family::BatchNorm)
     return {builder.script("def f(x: Tensor):\n    return x.dim() <= 5", {inputs[0]})};
   // On an empty tensor, qnnpack's hardswish crashes, and pixel_unshuffle gives another shape than in float.

@@ -8,6 +8,9 @@
 namespace jitquant {
 namespace {
 
+// A contiguous tensor of one channel can still have the strides of a channels-last one.
+constexpr const char* kPlainStrides = "def f(x: Tensor):\n    return x.flatten().reshape(x.size())";
+
 // Whether the user hands the tensor itself on towards the caller or into the module's state.
 bool handsOut(Node* user) {
   if (user->kind() == prim::Return) return !user->owningBlock()->owningNode();
@@ -92,7 +95,9 @@ void protectViews(Graph& graph, const Aliasing& aliasing) {
     if (source == graph.param_node() ||
         isAnyOf(source, {"aten::contiguous", "aten::linear", "prim::GetAttr", "prim::Constant"}))
       continue;
-    node->replaceInput(0, Builder::before(node).contiguous(node->input(0)));
+    Builder builder = Builder::before(node);
+    node->replaceInput(0, is(node, "aten::pixel_unshuffle") ? builder.script(kPlainStrides, {node->input(0)})
+                                                            : builder.contiguous(node->input(0)));
   }
 }
 

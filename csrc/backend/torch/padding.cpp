@@ -31,14 +31,25 @@ std::pair<Value*, std::vector<Margin>> totalPadding(Node* node, const Conv& conv
   return {pad->input(0), margins};
 }
 
+constexpr const char* kHasNoPositions = R"(
+def f(y: Tensor, dims: int) -> bool:
+    return y.size(-1) * y.size(-min(dims, 2)) * y.size(-dims) == 0
+)";
+
 // Puts `result` in the conv's place, with `cut` applied after the conv's activation.
-void replaceConv(Node* node, Value* result, StaticValues& statics,
+void replaceConv(Node* node, Value* result, int64_t dims, StaticValues& statics,
                  const std::function<Value*(Builder&, Value*)>& cut) {
   Node* activation = fusedActivation(node, statics);
   node->output()->replaceAllUsesWith(result);
   Value* whole = activation ? activation->output() : result;
   Builder builder = Builder::after(whole->node());
-  interpose(whole, [&] { return cut(builder, whole); });
+  interpose(whole, [&] {
+    Value* kept = cut(builder, whole);
+    builder.when(builder.script(kHasNoPositions, {kept, dims}), [](Builder& arm) {
+      arm.raise("the padded input of a convolution is smaller than its window");
+    });
+    return kept;
+  });
 }
 
 constexpr const char* kCutToSize = R"(
@@ -64,7 +75,7 @@ bool growWindow(Node* node, Value* input, const Conv& conv, const std::vector<Ma
   Value* weight = insertZeroPad(builder, node->input(1), zeros);
   Value* result = insertConv(builder, input, node, grown);
   result->node()->replaceInput(1, weight);
-  replaceConv(node, result, statics, [&](Builder& cutter, Value* value) {
+  replaceConv(node, result, conv.dims, statics, [&](Builder& cutter, Value* value) {
     for (int64_t d = 0; d < conv.dims; ++d) {
       value =
           cutter.script(kCutToSize, {value, input, d - conv.dims,
@@ -111,8 +122,8 @@ void centreWindow(Node* node, Value* input, Conv conv, std::vector<Margin> margi
   if (!hasFastKernel(conv)) return;
 
   Builder builder = Builder::before(node);
-  replaceConv(node, insertConv(builder, insertZeroPad(builder, input, margins), node, conv), statics,
-              [&](Builder& cutter, Value* value) {
+  replaceConv(node, insertConv(builder, insertZeroPad(builder, input, margins), node, conv), conv.dims,
+              statics, [&](Builder& cutter, Value* value) {
                 for (int64_t d = 0; d < conv.dims; ++d) {
                   if (cuts[d].before == 0 && cuts[d].after == 0) continue;
                   const IValue end = cuts[d].after > 0 ? IValue(-cuts[d].after) : IValue();

@@ -48,6 +48,15 @@ Value* scaleOutputChannels(Builder& builder, Value* weight, Value* factor, const
   return builder.call("aten::mul", {weight, builder.call("aten::reshape", {factor, shape})});
 }
 
+// Without a batch dimension, the norm would scale the convolution's positions in place of its channels.
+void requireBatch(Node* norm, const Conv& conv) {
+  Builder builder = Builder::before(norm);
+  Value* rank = builder.call("aten::dim", {norm->input(0)}, c10::IntType::get());
+  builder.when(builder.call("aten::ne", {rank, conv.dims + 2}, c10::BoolType::get()), [](Builder& arm) {
+    arm.raise("a convolution with a batch norm folded into it needs an input with a batch dimension");
+  });
+}
+
 void fold(Node* node, const Conv& conv, Node* norm, StaticValues& statics) {
   Builder builder = Builder::before(node);
   Value* mean = asTensor(builder, norm->input(3));
@@ -64,6 +73,7 @@ def f(bias: Tensor, mean: Tensor, inverse_deviation: Tensor, gain: Tensor, shift
     return (bias - mean) * inverse_deviation * gain + shift
 )",
                                        {bias, mean, inverseDeviation, gain, shift}));
+  if (!conv.batched) requireBatch(norm, conv);
   norm->output()->replaceAllUsesWith(node->output());
   norm->destroy();
 }

@@ -27,7 +27,9 @@ void multiply(Layer& layer, const Conv& conv) {
     windows = builder.script(kWindows, {windows, Sizes{1, conv.window[0]}, Sizes{1, conv.dilation[0]},
                                         Sizes{0, conv.padding[0]}, Sizes{1, conv.stride[0]}});
   }
-  Value* rows = builder.call("aten::transpose", {windows, -2, -1});
+  // Like the convolution, permute refuses an input without a batch dimension.
+  Value* rows = conv.batched ? builder.call("aten::permute", {windows, std::vector<int64_t>{0, 2, 1}})
+                             : builder.call("aten::transpose", {windows, -2, -1});
   Value* weight = builder.call("aten::flatten", {node->input(1), 1, -1});
   Value* product = !layer.has(Precision::Float)
                        ? builder.call("aten::linear", {rows, weight, node->input(2)})

@@ -80,6 +80,12 @@ def outcome(model, args, for_strides=None):
         )
 
 
+def same_in_any_layout(calls, source, members):
+    """By a fraction, float's own upsampling picks other inputs from a channels-last tensor."""
+    dense = module(function(re.sub(r"( y = )(.*)", r"\1(\2).contiguous()", source, count=1)), **members)
+    return [(args, want) for args, want in calls if want is None or want.equal(dense(*args))]
+
+
 def attempt(seed, rng):
     schema = row_of(seed)
     dice = Dice(rng, schema)
@@ -104,6 +110,10 @@ def attempt(seed, rng):
         # A result lies in memory in its own way, so it need not refuse what float refuses for its strides.
         calls = [(tuple(args), outcome(model, args, torch.tensor(torch.nan))) for args in calls]
     calls = [(args, want) for args, want in calls if want is None or want.isfinite().all()]
+    if "_norm" in draw.code and "self.conv" in source:  # the pair is refused without a batch dimension
+        calls = [(args, want) for args, want in calls if want is None or args[0].dim() == first.dim()]
+    if "nearest" in draw.code:
+        calls = same_in_any_layout(calls, source, used)
     if not any(want is not None and want.numel() for _, want in calls):
         return None
     rng.shuffle(calls)  # a kernel may keep something of its first call
@@ -145,7 +155,7 @@ def differences(case, call, checks_refusals=True):
         if any("resized" in str(warning.message) for warning in warned):
             yield f"{where}: a kernel resizes its output"
         elif want is None:
-            if got is not None:
+            if got is not None and (got.numel() or args[0].numel()):  # nothing in, nothing out
                 yield f"{where}: only float raises"
         elif got is None:
             # Some engines refuse a tensor without elements or dimensions.

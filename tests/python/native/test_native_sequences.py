@@ -110,6 +110,8 @@ hidden = torch.arange(n) % 3 == 1
         "F.scaled_dot_product_attention(q, k, v, enable_gqa=True)",
         "(q @ k.transpose(-1, -2) / 3.0).masked_fill(hidden, -1e9).softmax(-1) @ v",
         "(q @ k.transpose(2, 3) * 0.3 + hidden * -5.0).softmax(-1) @ v",
+        "(q @ k.transpose(2, 3) + hidden.double() * -1e9).softmax(-1).to(torch.float32) @ v",
+        "(q @ k.transpose(2, 3) + hidden.double() * -1e9).softmax(-1, torch.float32) @ v",
     ],
 )
 def test_attention(mix, length):

@@ -206,3 +206,38 @@ def test_auto_stores_a_convolution_with_a_slow_kernel_in_8_bits(case):
     assert layers(quantized)["0"].precision == precision
     assert bool(kernels(quantized)) == (precision != "weight_only")
     assert tensor_bytes(quantized) < 0.35 * tensor_bytes(model)
+
+
+@pytest.mark.parametrize("backend", ["torch", "native"])
+def test_a_folded_batch_norm_does_not_take_positions_for_channels(backend):
+    norm = nn.BatchNorm1d(4)
+    norm.running_mean.normal_()
+    model, inputs = chain(nn.Conv1d(4, 4, 1), norm), batches(2, 4, 4)
+    quantized = tracks(model, tuned(model, inputs, mode="static", backend=backend), inputs, 25)
+    with pytest.raises((RuntimeError, torch.jit.Error), match="needs an input with a batch dimension"):
+        quantized(torch.randn(4, 4))
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_centred_window_refuses_an_input_that_is_too_small(stride):
+    model, inputs = chain(nn.Conv2d(16, 16, 3, stride, groups=16)), batches(2, 16, 7, 6)
+    quantized = tracks(model, tuned(model, inputs), inputs, 25)
+    for size in ((2, 5), (5, 1)):
+        with pytest.raises((RuntimeError, torch.jit.Error)):
+            quantized(torch.randn(1, 16, *size))
+
+
+def test_pixel_unshuffle_of_a_volume_with_one_channel():
+    model = chain(nn.Conv3d(1, 1, 1, bias=False), nn.PixelUnshuffle(3), nn.Conv3d(1, 2, 1))
+    inputs = batches(2, 1, 3, 3, 3)
+    tracks(model, tuned(model, inputs, mode="static"), inputs, 25)
+
+
+def test_upsampling_a_volume_of_one_channel_to_its_own_size():
+    model = compiled(
+        "y = self.a(x).transpose(1, -1).contiguous()\nreturn self.b(F.interpolate(y, [2, 6, 4]))",
+        a=nn.Linear(4, 1),
+        b=nn.Linear(4, 4),
+    )
+    inputs = batches(2, 4, 2, 6, 4)
+    tracks(model, static(model, inputs), inputs, 25)
