@@ -97,6 +97,35 @@ def test_the_runtime_checks_a_size_that_had_to_be_fixed(tmp_path):
         run(X[:1])
 
 
+class CountsPieces(Base):
+    def forward(self, x):
+        return x.reshape(len(x.split(2)), -1)
+
+
+def test_a_size_that_decides_the_number_of_pieces_is_fixed(tmp_path):
+    export_onnx(scripted(CountsPieces), X[:4], tmp_path / "model.onnx")
+    run, _ = load(tmp_path / "model.onnx")
+    assert torch.equal(run(X[:4])[0], X[:4].reshape(2, -1))
+    with pytest.raises(Exception, match="invalid dimensions"):
+        run(X[:2])
+
+
+class SqueezesInVain(Base):
+    def forward(self, x):
+        return x[:, None].squeeze([0, 1]).squeeze(1)
+
+
+def test_squeeze_passes_over_other_sizes_than_one(tmp_path):
+    export_onnx(scripted(SqueezesInVain), X, tmp_path / "model.onnx")
+    assert torch.equal(load(tmp_path / "model.onnx")[0](X[:3])[0], X[:3])
+
+
+def test_a_3d_convolution_without_a_bias(tmp_path):
+    model, x = torch.nn.Conv3d(2, 4, 3, 2, 1, groups=2, bias=False).eval(), torch.randn(2, 2, 4, 5, 6)
+    export_onnx(torch.jit.script(model), x, tmp_path / "model.onnx")
+    torch.testing.assert_close(load(tmp_path / "model.onnx")[0](x)[0], model(x))
+
+
 class Found(NamedTuple):
     linear: Tensor  # also the name of an inner value
     rest: list[Tensor]

@@ -10,7 +10,7 @@ import onnx_ir as ir
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, OutputKind
-from torch.fx.experimental.symbolic_shapes import is_concrete_int
+from torch.fx.experimental.symbolic_shapes import free_symbols, is_concrete_int, statically_known_true
 from torch.jit import ScriptModule
 
 from jitquant._base.errors import QuantizationError, gist
@@ -23,6 +23,8 @@ from jitquant.fx._aten.torch_private import free_sequence_lengths, script_parame
 from jitquant.fx._onnx.names import leaf_names, name_dimensions, name_values
 from jitquant.fx._onnx.translations import OPSET, TRANSLATIONS
 
+aten = torch.ops.aten
+
 
 def to_onnx(
     program: ExportedProgram, source: ScriptModule, example: tuple[Any, ...], metadata: Mapping[str, str]
@@ -30,6 +32,7 @@ def to_onnx(
     """`program` was made from `source` and `example`, which give the names."""
     _refuse_what_would_be_lost(program)
     _state_fixed_sizes(program)
+    _squeeze_only_ones(program)
     try:
         try:
             model = _translate(program, optimize=True)
@@ -82,11 +85,39 @@ def _refuse_what_would_be_lost(program: ExportedProgram) -> None:
             raise QuantizationError(f"'{node.name}' resizes by both a size and a fraction; ONNX takes one")
 
 
+def _sizes_that_count_pieces(program: ExportedProgram) -> set[Any]:
+    """A program guards the number of a split's pieces. ONNX has no guards, and would keep the example's."""
+    splits = [arguments(node) for node in all_nodes(program.graph_module) if node.target is aten.split.Tensor]
+    return {
+        symbol
+        for split in splits
+        if isinstance(split["split_size"], int)
+        for symbol in free_symbols(split["self"].meta["val"].shape[split["dim"]])
+    }
+
+
+def _squeeze_only_ones(program: ExportedProgram) -> None:
+    """torch passes over a dimension whose size is not 1, where ONNX fails."""
+    for node in all_nodes(program.graph_module):
+        if node.target in (aten.squeeze.dim, aten.squeeze.dims):
+            source, named = arguments(node).values()
+            shape = source.meta["val"].shape
+            dims = [named] if isinstance(named, int) else named
+            ones = [dim for dim in dims if shape and statically_known_true(shape[dim] == 1)]
+            if len(ones) < len(dims):
+                node.target = aten.squeeze.dims if ones else aten.alias.default
+                node.args, node.kwargs = (source, ones) if ones else (source,), {}
+
+
 def _state_fixed_sizes(program: ExportedProgram) -> None:
     """An input's size that the code fixed is still a symbol, and ONNX needs a number for an LSTM's width."""
+    counting = _sizes_that_count_pieces(program)
     for node in program.graph.find_nodes(op="placeholder"):
         if isinstance(value := node.meta.get("val"), torch.Tensor):
-            fixed = [isinstance(size, torch.SymInt) and is_concrete_int(size) for size in value.shape]
+            fixed = [
+                isinstance(size, torch.SymInt) and (is_concrete_int(size) or free_symbols(size) & counting)
+                for size in value.shape
+            ]
             if any(fixed):
                 sizes = [
                     int(size) if is_fixed else size for size, is_fixed in zip(value.shape, fixed, strict=True)

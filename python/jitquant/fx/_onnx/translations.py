@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -108,10 +109,30 @@ def _copy(target: Any, source: Any, non_blocking: bool = False) -> Any:
     return op.Expand(op.CastLike(source, target), op.Shape(target))
 
 
+def _for_each(dims: int, values: Sequence[int] | int) -> list[int]:
+    listed = [values] if isinstance(values, int) else list(values)
+    return listed * (dims // len(listed))
+
+
+def _conv3d(
+    values: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Sequence[int] = (1,),
+    padding: Sequence[int] = (0,),
+    dilation: Sequence[int] = (1,),
+    groups: int = 1,
+) -> Any:
+    """The exporter's own makes up a bias of the wrong shape where there is none."""
+    is_unbatched = len(values.shape) == 4
+    batch = op.Unsqueeze(values, op.Constant(value_ints=[0])) if is_unbatched else values
+    strides, pads, dilations = (_for_each(3, each) for each in (stride, padding, dilation))
+    result = op.Conv(batch, weight, bias, strides=strides, pads=pads * 2, dilations=dilations, group=groups)
+    return op.Squeeze(result, op.Constant(value_ints=[0])) if is_unbatched else result
+
+
 def _average_pool(dims: int) -> Callable[..., Any]:
-    def each(values: Sequence[int] | int) -> list[int]:
-        listed = [values] if isinstance(values, int) else list(values)
-        return listed * (dims // len(listed))
+    each = partial(_for_each, dims)
 
     def translate(
         values: Any,
@@ -180,6 +201,7 @@ TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     torch.ops.aten.avg_pool1d.default: _average_pool(1),
     torch.ops.aten.avg_pool2d.default: _average_pool(2),
     torch.ops.aten.avg_pool3d.default: _average_pool(3),
+    torch.ops.aten.conv3d.default: _conv3d,
     torch.ops.aten.copy.default: _copy,
     torch.ops.aten.linear.default: _linear,
 }

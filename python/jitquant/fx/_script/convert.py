@@ -49,7 +49,10 @@ def convert(
         program = export_dynamic(runner, args, dynamic_shapes)
     for graph in program.graph_module.modules():
         if isinstance(graph, GraphModule):  # A tensor may have been dequantized only to read its shape.
-            graph.graph.eliminate_dead_code()
+            # A split that is only counted stays, since ONNX must fix the size that it cuts.
+            graph.graph.eliminate_dead_code(
+                lambda n: n.is_impure() or n.target is torch.ops.aten.split.Tensor
+            )
             graph.recompile()
     return program
 
