@@ -30,9 +30,9 @@ CONVS = {
     "1d depthwise dilated": (nn.Conv1d, 8, 8, 3, {"groups": 8, "dilation": 2}),
     "grouped": (nn.Conv2d, 16, 16, 3, {"groups": 4, "padding": 1}),
     "grouped strided": (nn.Conv2d, 16, 16, 3, {"groups": 2, "padding": 1, "stride": 2}),
-    "depthwise": (nn.Conv2d, 8, 16, 5, {"groups": 8, "padding": 2, "stride": 2}),
-    "dilated": (nn.Conv2d, 4, 6, (3, 2), {"dilation": (2, 3), "padding": (0, 2), "bias": False}),
-    "padded past the window": (nn.Conv2d, 4, 4, 1, {"padding": 2}),
+    "depthwise": (nn.Conv2d, 8, 8, 5, {"groups": 8, "padding": 2, "stride": 2}),
+    "depthwise widening": (nn.Conv2d, 8, 16, 5, {"groups": 8, "padding": 2}),
+    "dilated": (nn.Conv2d, 4, 6, (3, 2), {"dilation": (2, 3), "padding": (0, 3), "bias": False}),
     "same, even window": (nn.Conv2d, 4, 4, (2, 4), {"padding": "same"}),
     "3d": (nn.Conv3d, 2, 4, (1, 3, 2), {"stride": (2, 1, 1), "padding": (0, 1, 1)}),
     "3d depthwise": (nn.Conv3d, 8, 8, 3, {"groups": 8, "padding": 1}),
@@ -71,6 +71,22 @@ def test_conv(name, case):
     excused = (name == "qnnpack" and "3d" in case) or (name == "onednn" and "transposed" in case)
     assert precisions(quantized) == {"0": "float" if excused else "static"}
     assert not excused or name in layers(quantized)["0"].reason
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.Conv2d(4, 4, 1, padding=2),
+        nn.Conv2d(4, 6, 2, dilation=3, padding=2),
+        nn.Conv2d(4, 8, 5, groups=4, padding=2, stride=2),
+    ],
+    ids=["padded past the window", "dilated past the input", "widening with a stride"],
+)
+def test_a_conv_that_onednn_gets_wrong_stays_in_float_under_any_engine(name, layer):
+    model, inputs = chain(layer, nn.Conv2d(layer.out_channels, 4, 1)), batches(2, 4, 7, 8)
+    quantized = tracks(model, static(model, inputs, "per_channel"), with_odd_batches(inputs))
+    assert precisions(quantized) == {"0": "float", "1": "static"}
+    assert "oneDNN" in layers(quantized)["0"].reason
 
 
 @pytest.mark.parametrize("case", ["1d", "depthwise", "transposed widening", "transposed 2x2"])

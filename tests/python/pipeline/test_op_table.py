@@ -221,7 +221,7 @@ def test_row(schema):
         own = [row.kernel for row in rows if row.path == "op" and row.kernel.startswith(kernel)]
         assert own and own[0] in kernels(quantized), rows
     elif case.stays_int8 and not schema.startswith(OWN_RANGE):
-        has_float_branch = "pool" in schema or "upsample" in schema
+        has_float_branch = any(name in schema for name in ("pool", "upsample", "unshuffle"))
         ops = ops_run(quantized, *inputs[0]) if has_float_branch else kinds(quantized)
         assert ops["aten::quantize_per_tensor"] == 1, f"a round trip around a {rule} op"
 

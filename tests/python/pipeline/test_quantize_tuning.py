@@ -35,7 +35,7 @@ GEOMETRIES = [
     {"kernel_size": 1},
     {"kernel_size": 3, "padding": 1},
     {"kernel_size": 4, "stride": 2, "padding": 2, "bias": False},
-    {"kernel_size": 2, "dilation": 3, "padding": 2},
+    {"kernel_size": 3, "dilation": 2, "padding": 2},
     {"kernel_size": 1, "stride": 3},
 ]
 
