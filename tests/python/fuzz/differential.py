@@ -161,6 +161,8 @@ def differences(case, call, checks_refusals=True):
             # Some engines refuse a tensor without elements or dimensions.
             if checks_refusals and all(tensor.numel() and tensor.dim() for tensor in (*args, want)):
                 yield f"{where}: only int8 raises"
+        elif not want.numel() and "pixel_unshuffle" in case.source:
+            assert not got.numel()  # float gives an empty input back in the shape that it had
         elif got.shape != want.shape:
             yield f"{where}: shape {list(got.shape)}, expected {list(want.shape)}"
         elif not torch.allclose(got, want, rtol=CLIPPING, atol=TOLERANCE * max(largest, 2)):

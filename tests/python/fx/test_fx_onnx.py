@@ -126,6 +126,24 @@ def test_a_3d_convolution_without_a_bias(tmp_path):
     torch.testing.assert_close(load(tmp_path / "model.onnx")[0](x)[0], model(x))
 
 
+class StartsEmpty(Base):
+    def forward(self, x):
+        return torch.cat([torch.empty(0), x, -x], 1)
+
+
+def test_cat_passes_over_an_empty_vector(tmp_path):
+    export_onnx(scripted(StartsEmpty), X, tmp_path / "model.onnx")
+    assert torch.equal(load(tmp_path / "model.onnx")[0](X)[0], torch.cat([X, -X], 1))
+
+
+@pytest.mark.parametrize("padding_idx", [None, 2])
+def test_a_bag_with_int32_indices(padding_idx, tmp_path):
+    bag = torch.nn.EmbeddingBag(10, 4, mode="sum", padding_idx=padding_idx).eval()
+    inputs = torch.tensor([1, 2, 4, 5, 9], dtype=torch.int32), torch.tensor([0, 3], dtype=torch.int32)
+    export_onnx(torch.jit.trace(bag, inputs), inputs, tmp_path / "model.onnx")
+    torch.testing.assert_close(load(tmp_path / "model.onnx")[0](*inputs)[0], bag(*inputs))
+
+
 class Found(NamedTuple):
     linear: Tensor  # also the name of an inner value
     rest: list[Tensor]
@@ -205,6 +223,11 @@ class SumPool(Base):
         return torch.nn.functional.avg_pool2d(x[None], 2, divisor_override=1)
 
 
+class PadsPastItsStride(Base):
+    def forward(self, x):
+        return torch.conv_transpose1d(x[:, None], torch.ones(1, 1, 3), output_padding=1, dilation=2)
+
+
 class Eigenvalues(Base):
     def forward(self, x):
         return torch.linalg.eigvalsh(x.t() @ x)
@@ -217,6 +240,7 @@ class Eigenvalues(Base):
         (lambda: scripted(Stateful), "'a.bias', and an ONNX model has no state"),
         (lambda: scripted(WritesInput), "changes the input 'x'"),
         (lambda: scripted(SumPool), "divisor_override"),
+        (lambda: scripted(PadsPastItsStride), "output_padding as large as its stride"),
         (lambda: scripted(Eigenvalues), "could not be written as ONNX.*eigh"),
     ],
 )

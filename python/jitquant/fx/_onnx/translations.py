@@ -109,7 +109,7 @@ def _copy(target: Any, source: Any, non_blocking: bool = False) -> Any:
     return op.Expand(op.CastLike(source, target), op.Shape(target))
 
 
-def _for_each(dims: int, values: Sequence[int] | int) -> list[int]:
+def for_each(dims: int, values: Sequence[int] | int) -> list[int]:
     listed = [values] if isinstance(values, int) else list(values)
     return listed * (dims // len(listed))
 
@@ -126,13 +126,13 @@ def _conv3d(
     """The exporter's own makes up a bias of the wrong shape where there is none."""
     is_unbatched = len(values.shape) == 4
     batch = op.Unsqueeze(values, op.Constant(value_ints=[0])) if is_unbatched else values
-    strides, pads, dilations = (_for_each(3, each) for each in (stride, padding, dilation))
+    strides, pads, dilations = (for_each(3, each) for each in (stride, padding, dilation))
     result = op.Conv(batch, weight, bias, strides=strides, pads=pads * 2, dilations=dilations, group=groups)
     return op.Squeeze(result, op.Constant(value_ints=[0])) if is_unbatched else result
 
 
 def _average_pool(dims: int) -> Callable[..., Any]:
-    each = partial(_for_each, dims)
+    each = partial(for_each, dims)
 
     def translate(
         values: Any,
