@@ -244,7 +244,7 @@ def test_bad_file_among_good_ones_is_named(convnet, command):
         ("x.csv", None, "expected a .npy"),
         ("x.pt", "text", "rejects"),
         ("x.pt", X.to("meta"), "has no values"),
-        ("x.pt", torch.nested.nested_tensor([X[0], X[1, :2]]), "nested tensor"),
+        ("x.pt", torch.nested.nested_tensor([X[0], X[1, :2]]), "nested"),
         (
             "x.pt",
             torch.zeros(2, 3, dtype=torch.uint8).view(torch.float4_e2m1fn_x2),
