@@ -33,7 +33,7 @@ def in_turns(calls, inputs, seconds, threads=1):
             call(*args)
     rounds, order = [], random.Random(0)
     deadline = time.perf_counter() + seconds
-    while len(rounds) < 3 or time.perf_counter() < deadline:
+    while len(rounds) < 9 or time.perf_counter() < deadline:
         laps = {}
         for name in order.sample(list(calls), len(calls)):
             start = clock()
