@@ -61,7 +61,7 @@ TEST(Elementwise, MultipliesByAGateForEachImage) {
 TEST(GroupNorm, StandardizesEachGroupOfEachImage) {
   onEveryPath(80, [](const Kernels& kernels, Dice& dice) {
     const int64_t images = dice.between(1, 3), pixels = dice.between(1, 150), groups = dice.between(1, 20),
-                  width = dice.between(1, 5), channels = groups * width;
+                  width = dice.between(1, dice.oneIn(4) ? 40 : 5), channels = groups * width;
     Rows input(dice, images * pixels, channels, dice.oneIn(2));
     const float level = dice.oneIn(3) ? 300 : 0;
     for (float& x : input.floats) x += level;

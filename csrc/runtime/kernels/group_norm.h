@@ -6,27 +6,29 @@
 namespace jitquant::runtime {
 namespace {
 
-// Of each channel in some pixels: the mean, and the sum of the squares about it.
-inline void findMoments(const GroupNormJob& job, int64_t place, int64_t rows, float* means, float* squares) {
-  for (int64_t channel = 0; channel < job.channels; channel += kLanes) {
-    const int64_t width = least(kLanes, job.channels - channel);
-    fetchShare(job.input, place + rows, rows, channel);
-    const Column column = columnOf(job.input, place, rows, channel);
-    const Affine affine = affineOf(job.input.grid, channel, width);
-    const auto at = [&, hasLevels = job.input.grid.scales != nullptr](int64_t row) {
-      const auto* element = static_cast<const uint8_t*>(column.elements) + row * column.stride;
-      return hasLevels ? load(element, width) : load(reinterpret_cast<const float*>(element), width);
-    };
-    // About the first value, so that a large mean does not swamp the spread.
-    const Floats origin = at(0), count = splat(static_cast<float>(rows));
-    Floats sum{}, energy{};
-    for (int64_t row = 1; row < rows; ++row) {
-      const Floats x = at(row) - origin;
-      sum += x, energy = fma(x, x, energy);
-    }
-    store(means + channel, fma(origin + sum / count, affine.scale, affine.bias), width);
-    store(squares + channel, max(Floats{}, energy - sum * sum / count) * affine.scale * affine.scale, width);
+// Of each channel in some pixels: the mean, and the sum of the squares about it. The sums are about the first
+// pixel, so that a large mean does not swamp the spread. Pixels are read in the order that they lie in.
+template <typename Element>
+void findMoments(const GroupNormJob& job, int64_t place, int64_t rows, float* means, float* squares) {
+  constexpr int64_t kAheadBytes = 2 << 10;
+  const int64_t channels = job.channels, stride = job.input.stride;
+  const Element* first = static_cast<const Element*>(job.input.data) + place * stride;
+  __builtin_memset(means, 0, channels * sizeof(float));
+  __builtin_memset(squares, 0, channels * sizeof(float));
+  for (int64_t row = 1; row < rows; ++row) {
+    forVectors(channels, [=](int64_t channel, int64_t width) {
+      __builtin_prefetch(first + row * stride + channel + kAheadBytes / sizeof(Element));
+      const Floats x = load(first + row * stride + channel, width) - load(first + channel, width);
+      store(means + channel, load(means + channel, width) + x, width);
+      store(squares + channel, fma(x, x, load(squares + channel, width)), width);
+    });
   }
+  forVectors(channels, [&, count = static_cast<float>(rows)](int64_t channel, int64_t width) {
+    const Affine affine = affineOf(job.input.grid, channel, width);
+    const Floats sum = load(means + channel, width), energy = load(squares + channel, width);
+    store(means + channel, fma(load(first + channel, width) + sum / count, affine.scale, affine.bias), width);
+    store(squares + channel, max(Floats{}, energy - sum * sum / count) * affine.scale * affine.scale, width);
+  });
 }
 
 // Each task is some pixels of one image.
@@ -53,7 +55,9 @@ inline void findAffines(const GroupNormJob& job, const PixelChunks& chunks, cons
   share(chunks.count, chunks.work, threads, [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
       float* own = moments.get() + 2 * task * channels;
-      findMoments(job, chunks.placeOf(task), chunks.rowsOf(task), own, own + channels);
+      (job.input.grid.scales ? findMoments<uint8_t> : findMoments<float>)(job, chunks.placeOf(task),
+                                                                          chunks.rowsOf(task), own,
+                                                                          own + channels);
     }
   });
 
@@ -86,23 +90,28 @@ inline void groupNorm(const GroupNormJob& job, const Threads& threads) {
   const int64_t channels = job.channels;
   const Scratch<float> affines(2 * job.images * channels);
   if (job.groups > 0) findAffines(job, chunks, threads, affines.get());
+  // A chunk of wide pixels would not stay in the first-level cache.
+  const int64_t bandRows = channels > 256 ? PixelChunks::kRows / 4 : PixelChunks::kRows;
   share(chunks.count, 2 * chunks.work, threads, [&](int64_t begin, int64_t end) {
     const Target& target = job.epilogue.target;
     Finisher finisher(job.epilogue, elementsOf(job.input));
     for (int64_t task = begin; task < end; ++task) {
-      const int64_t place = chunks.placeOf(task), rows = chunks.rowsOf(task);
+      const int64_t first = chunks.placeOf(task), last = first + chunks.rowsOf(task);
       const float* scales =
           job.groups > 0 ? affines.get() + 2 * (task / chunks.ofImage) * channels : job.norm.gains;
       const float* biases = job.groups > 0 ? scales + channels : job.norm.offsets;
-      for (int64_t channel = 0; channel < channels; channel += kLanes) {
-        const int64_t lanes = least(kLanes, channels - channel);
-        const Affine own = affineOf(job.input.grid, channel, lanes);
-        const Floats scale = load(scales + channel, lanes);
-        finisher.select(channel, lanes,
-                        {own.scale * scale, fma(own.bias, scale, load(biases + channel, lanes))});
-        fetchShare(job.input, place + rows, rows, channel);
-        fetchShare({target.data, target.stride, target.grid}, place + rows, rows, channel);
-        finisher.finish(columnOf(job.input, place, rows, channel));
+      for (int64_t place = first; place < last; place += bandRows) {
+        const int64_t rows = least(bandRows, last - place);
+        for (int64_t channel = 0; channel < channels; channel += kLanes) {
+          const int64_t lanes = least(kLanes, channels - channel);
+          const Affine own = affineOf(job.input.grid, channel, lanes);
+          const Floats scale = load(scales + channel, lanes);
+          finisher.select(channel, lanes,
+                          {own.scale * scale, fma(own.bias, scale, load(biases + channel, lanes))});
+          fetchShare(job.input, place + rows, rows, channel);
+          fetchShare({target.data, target.stride, target.grid}, place + rows, rows, channel);
+          finisher.finish(columnOf(job.input, place, rows, channel));
+        }
       }
     }
   });
