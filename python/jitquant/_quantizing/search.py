@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 
 from torch.jit import ScriptModule
@@ -55,7 +56,16 @@ class Search:
         self.ran_out_of_time = False
 
     def run(self) -> Outcome:
-        first = self._attempt([])
+        # Optimizing an attempt takes longer than judging it, by the square of its constants. That is worth
+        # it only for a small first attempt, which is mostly the result. Any other is made anew, since a
+        # module that first ran without optimization keeps its calls; see csrc/ir/execution.h.
+        is_small = len(self._job.planned) < _MANY_LAYERS
+        with nullcontext() if is_small else optimized_execution(False):
+            first = self._attempt([])
+        best = self._improve(first)
+        return best if is_small and best is first else replace(best, module=self._job.convert(best.choices))
+
+    def _improve(self, first: Outcome) -> Outcome:
         if not self._judge.samples and first.verdict.load <= 1:
             return first
         probe = Probe(self._job.trial({}), self._judge)
@@ -85,11 +95,8 @@ class Search:
         self._progress.plan((attempts + 2) * _RUNS_PER_ATTEMPT)
         for precision in ("per_row", "weight_only"):
             self._measure_errors_at(precision, units)
-        # Optimizing an attempt takes longer than judging it. The best one is made anew, since a module
-        # that first ran without optimization keeps its calls; see csrc/ir/execution.h.
         with optimized_execution(False):
-            best = self._descend(first, _best_bargains(units, self._harms, self._errors), attempts)
-        return best if best is first else replace(best, module=self._job.convert(best.choices))
+            return self._descend(first, _best_bargains(units, self._harms, self._errors), attempts)
 
     def layers(self, outcome: Outcome) -> list[Layer]:
         """With each one's own error and, if it stepped down, what staying would have cost."""

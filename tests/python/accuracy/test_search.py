@@ -5,6 +5,7 @@ import torch
 from pipeline.tools import checked, compiled, weighted
 from support import assert_identical, chain, sqnr
 from torch import nn
+from torch.jit.mobile import _load_for_lite_interpreter
 
 import jitquant
 
@@ -47,6 +48,18 @@ def test_min_agreement():
     result, report = checked(model, inputs, min_agreement=0.995)
     assert report.target_met and report.agreement >= 0.995
     assert (model(*inputs).argmax(-1) == result(*inputs).argmax(-1)).float().mean() >= 0.995
+
+
+@pytest.mark.parametrize("min_sqnr", [12, 45])
+def test_a_model_of_many_layers_gives_the_same_result(monkeypatch, tmp_path, min_sqnr):
+    model, inputs = convs(), images()
+    few = jitquant.quantize(model, inputs, min_sqnr=min_sqnr)
+    monkeypatch.setattr("jitquant._quantizing.search._MANY_LAYERS", 1)
+    many = jitquant.quantize(model, inputs, min_sqnr=min_sqnr)
+    assert many.report.target_met
+    many.module._save_for_lite_interpreter(str(tmp_path / "many.ptl"))
+    lite = _load_for_lite_interpreter(str(tmp_path / "many.ptl"))
+    assert_identical(lite(inputs[0]), few.module(inputs[0]))
 
 
 def test_running_out_of_time_is_said():
