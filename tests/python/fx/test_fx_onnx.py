@@ -117,7 +117,20 @@ class SqueezesInVain(Base):
 
 def test_squeeze_passes_over_other_sizes_than_one(tmp_path):
     export_onnx(scripted(SqueezesInVain), X, tmp_path / "model.onnx")
-    assert torch.equal(load(tmp_path / "model.onnx")[0](X[:3])[0], X[:3])
+    run, _ = load(tmp_path / "model.onnx")
+    assert torch.equal(run(X)[0], X)
+    with pytest.raises(Exception, match="invalid dimensions"):
+        run(X[:1])
+
+
+class ScaledElu(Base):
+    def forward(self, x):
+        return torch._C._nn.elu(x, 0.75, 3, 2) + torch.nn.functional.elu(x, 0.5)
+
+
+def test_elu_scales_its_input_only_below_zero(tmp_path):
+    export_onnx(scripted(ScaledElu), X, tmp_path / "model.onnx")
+    torch.testing.assert_close(load(tmp_path / "model.onnx")[0](X)[0], scripted(ScaledElu)(X))
 
 
 def test_a_3d_convolution_without_a_bias(tmp_path):

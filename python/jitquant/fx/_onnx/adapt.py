@@ -54,24 +54,31 @@ def _pads_past_its_stride(node: Node) -> bool:
     return any(padding >= stride for padding, stride in zip(paddings, strides, strict=True))
 
 
-def _sizes_that_count_pieces(program: ExportedProgram) -> set[Any]:
-    """A program guards the number of a split's pieces. ONNX has no guards, and would keep the example's."""
-    splits = [arguments(node) for node in all_nodes(program.graph_module) if node.target is aten.split.Tensor]
-    return {
-        symbol
-        for split in splits
-        if isinstance(split["split_size"], int)
-        for symbol in free_symbols(split["self"].meta["val"].shape[split["dim"]])
-    }
+def _squeezed_dims(node: Node) -> list[int]:
+    if node.target not in (aten.squeeze.dim, aten.squeeze.dims):
+        return []
+    _, named = arguments(node).values()
+    return [named] if isinstance(named, int) else list(named)
+
+
+def _sizes_that_decide(program: ExportedProgram) -> set[Any]:
+    """A program guards a split's number of pieces, and a squeeze's rank. ONNX would keep the example's."""
+    symbols = set()
+    for node in all_nodes(program.graph_module):
+        given = arguments(node)
+        is_counted = node.target is aten.split.Tensor and isinstance(given["split_size"], int)
+        for dim in [given["dim"]] if is_counted else _squeezed_dims(node):
+            if shape := given["self"].meta["val"].shape:
+                symbols.update(free_symbols(shape[dim]))
+    return symbols
 
 
 def _squeeze_only_ones(program: ExportedProgram) -> None:
     """torch passes over a dimension whose size is not 1, where ONNX fails."""
     for node in all_nodes(program.graph_module):
-        if node.target in (aten.squeeze.dim, aten.squeeze.dims):
-            source, named = arguments(node).values()
+        if dims := _squeezed_dims(node):
+            source = arguments(node)["self"]
             shape = source.meta["val"].shape
-            dims = [named] if isinstance(named, int) else named
             ones = [dim for dim in dims if shape and statically_known_true(shape[dim] == 1)]
             if len(ones) < len(dims):
                 node.target = aten.squeeze.dims if ones else aten.alias.default
@@ -80,11 +87,11 @@ def _squeeze_only_ones(program: ExportedProgram) -> None:
 
 def _state_fixed_sizes(program: ExportedProgram) -> None:
     """An input's size that the code fixed is still a symbol, and ONNX needs a number for an LSTM's width."""
-    counting = _sizes_that_count_pieces(program)
+    deciding = _sizes_that_decide(program)
     for node in program.graph.find_nodes(op="placeholder"):
         if isinstance(value := node.meta.get("val"), torch.Tensor):
             fixed = [
-                isinstance(size, torch.SymInt) and (is_concrete_int(size) or free_symbols(size) & counting)
+                isinstance(size, torch.SymInt) and (is_concrete_int(size) or free_symbols(size) & deciding)
                 for size in value.shape
             ]
             if any(fixed):

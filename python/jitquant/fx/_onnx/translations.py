@@ -109,6 +109,18 @@ def _copy(target: Any, source: Any, non_blocking: bool = False) -> Any:
     return op.Expand(op.CastLike(source, target), op.Shape(target))
 
 
+def _elu(values: Any, alpha: float = 1.0, scale: float = 1.0, input_scale: float = 1.0) -> Any:
+    """The exporter's own applies `input_scale` above zero too."""
+    if scale == input_scale == 1:
+        return op.Elu(values, alpha=float(alpha))
+    zero, one, depth, gain, rate = (
+        op.CastLike(op.Constant(value_float=float(number)), values)
+        for number in (0, 1, alpha, scale, input_scale)
+    )
+    below = op.Mul(op.Sub(op.Exp(op.Mul(values, rate)), one), depth)
+    return op.Mul(op.Where(op.Greater(values, zero), values, below), gain)
+
+
 def for_each(dims: int, values: Sequence[int] | int) -> list[int]:
     listed = [values] if isinstance(values, int) else list(values)
     return listed * (dims // len(listed))
@@ -203,5 +215,6 @@ TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     torch.ops.aten.avg_pool3d.default: _average_pool(3),
     torch.ops.aten.conv3d.default: _conv3d,
     torch.ops.aten.copy.default: _copy,
+    torch.ops.aten.elu.default: _elu,
     torch.ops.aten.linear.default: _linear,
 }
