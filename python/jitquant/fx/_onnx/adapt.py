@@ -63,7 +63,7 @@ def _squeezed_dims(node: Node) -> list[int]:
 
 def _sizes_that_decide(program: ExportedProgram) -> set[Any]:
     """A program guards a split's number of pieces, and a squeeze's rank. ONNX would keep the example's."""
-    symbols = set()
+    symbols: set[Any] = set()
     for node in all_nodes(program.graph_module):
         given = arguments(node)
         is_counted = node.target is aten.split.Tensor and isinstance(given["split_size"], int)
