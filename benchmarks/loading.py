@@ -41,10 +41,9 @@ class Stack(nn.ModuleList):
 
 
 def write_files(layers, folder):
-
     stack = Stack(Attention() for _ in range(layers)).eval()
     model = torch.jit.trace(stack, (torch.randn(1, 8, WIDTH), torch.zeros(8, 8)), check_trace=False)
-    paths = {kind: Path(folder, f"{kind}{layers}.pt") for kind in ("float", "int8")}
+    paths = {kind: Path(folder, f"{kind}-{layers}.pt") for kind in ("float", "int8")}
     model.save(paths["float"])
     jitquant.quantize(model).module.save(paths["int8"])
     return paths
