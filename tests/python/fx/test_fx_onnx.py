@@ -139,15 +139,25 @@ def test_a_3d_convolution_without_a_bias(tmp_path):
     torch.testing.assert_close(load(tmp_path / "model.onnx")[0](x)[0], model(x))
 
 
-@pytest.mark.parametrize("rank", [3, 5])
-@pytest.mark.parametrize("options", [{"scale_factor": 1.1}, {"scale_factor": 2}, {"size": 7}])
-def test_nearest_upsampling_at_other_sizes(rank, options, tmp_path):
-    model = torch.nn.Upsample(**options).eval()
+@pytest.mark.parametrize(
+    ("rank", "mode", "corners"),
+    [
+        (3, "nearest", None),
+        (5, "nearest", None),
+        (3, "linear", False),
+        (4, "bilinear", True),
+        (4, "bilinear", False),
+        (5, "trilinear", False),
+    ],
+)
+@pytest.mark.parametrize("extent", [{"scale_factor": 1.1}, {"scale_factor": 2}, {"size": 7}])
+def test_upsampling_at_other_sizes(rank, mode, corners, extent, tmp_path):
+    model = torch.nn.Upsample(**extent, mode=mode, align_corners=corners).eval()
     export_onnx(torch.jit.script(model), torch.randn([2, 3, 20, 12, 11][:rank]), tmp_path / "model.onnx")
     run, _ = load(tmp_path / "model.onnx")
-    for shape in ([2, 3, 6, 4, 5], [3, 3, 30, 10, 13]):
+    for shape in ([2, 3, 6, 4, 5], [3, 3, 30, 6, 13]):
         x = torch.randn(shape[:rank])
-        assert torch.equal(run(x)[0], model(x))
+        torch.testing.assert_close(run(x)[0], model(x), atol=1e-4, rtol=0)
 
 
 class StartsEmpty(Base):

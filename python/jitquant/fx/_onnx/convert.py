@@ -19,6 +19,7 @@ from jitquant._base.trees import copied
 from jitquant.fx._aten.torch_private import free_sequence_lengths, script_parameters
 from jitquant.fx._onnx.adapt import adapt
 from jitquant.fx._onnx.names import leaf_names, name_dimensions, name_values
+from jitquant.fx._onnx.resizing import RESIZINGS
 from jitquant.fx._onnx.translations import OPSET, TRANSLATIONS
 
 
@@ -70,7 +71,7 @@ def _translate(program: ExportedProgram, *, optimize: bool) -> ir.Model:
         exported = torch.onnx.export(
             program,
             opset_version=OPSET,
-            custom_translation_table=TRANSLATIONS,
+            custom_translation_table=TRANSLATIONS | RESIZINGS,
             optimize=optimize,
             verbose=False,
         )

@@ -198,28 +198,6 @@ def _adaptive_average_pool(values: Any, output_size: Sequence[int]) -> Any:
     return values
 
 
-def _nearest(values: Any, output_size: Sequence[Any] | None, scale_factors: Sequence[float] | None) -> Any:
-    """Where a fraction leaves the sizes as they are, ONNX Runtime's Resize copies, and torch still shifts."""
-    resize = partial(op.Resize, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
-    if not scale_factors:
-        flat = op.Constant(value_ints=[1])
-        sizes = [
-            op.Constant(value_ints=[size]) if isinstance(size, int) else op.Reshape(size, flat)
-            for size in output_size or ()
-        ]
-        return resize(values, None, None, op.Concat(op.Shape(values, end=2), *sizes, axis=0))
-    if all(float(factor).is_integer() for factor in scale_factors):
-        return resize(values, None, op.Constant(value_floats=[1.0, 1.0, *map(float, scale_factors)]))
-    zero, one = (op.Constant(value_int=number) for number in (0, 1))
-    for axis, factor in enumerate(scale_factors, 2):
-        size = op.Squeeze(op.Shape(values, start=axis, end=axis + 1))
-        exact = op.Constant(value=ir.tensor(factor, dtype=ir.DataType.DOUBLE))
-        count = op.Cast(op.Mul(op.CastLike(size, exact), exact), to=ir.DataType.INT64)
-        places = op.Mul(op.Cast(op.Range(zero, count, one), to=_FLOAT), op.Constant(value_float=1 / factor))
-        values = op.Gather(values, op.Min(op.CastLike(places, size), op.Sub(size, one)), axis=axis)
-    return values
-
-
 def _made_by(value: Any, op_type: str) -> Any:
     node = value.producer()
     return node if node is not None and node.op_type == op_type else None
@@ -239,6 +217,4 @@ TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     torch.ops.aten.copy.default: _copy,
     torch.ops.aten.elu.default: _elu,
     torch.ops.aten.linear.default: _linear,
-    torch.ops.aten.upsample_nearest1d.vec: _nearest,
-    torch.ops.aten.upsample_nearest3d.vec: _nearest,
 }
