@@ -37,8 +37,10 @@ test: .venv/installed-dev googletest
 	$(PYTEST)
 
 # The numeric tests again, on the kernels of an x86 CPU without VNNI, whose 16-bit sums can saturate.
+# FBGEMM is capped only where it would use VNNI: on other AVX-512 CPUs, the cap makes it corrupt the heap.
+CAP_FBGEMM := $(shell grep -qs avx512_vnni /proc/cpuinfo && echo FBGEMM_ENABLE_INSTRUCTIONS=AVX2)
 test-avx2: .venv/installed-dev build
-	FBGEMM_ENABLE_INSTRUCTIONS=AVX2 ONEDNN_MAX_CPU_ISA=AVX2 ATEN_CPU_CAPABILITY=avx2 JITQUANT_ISA=avx2 $(PYTEST) \
+	$(CAP_FBGEMM) ONEDNN_MAX_CPU_ISA=AVX2 ATEN_CPU_CAPABILITY=avx2 JITQUANT_ISA=avx2 $(PYTEST) \
 		tests/python/passes tests/python/pipeline tests/python/accuracy \
 		tests/python/test_conformance.py tests/python/test_ondevice.py tests/python/native
 
