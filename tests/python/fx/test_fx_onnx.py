@@ -139,25 +139,61 @@ def test_a_3d_convolution_without_a_bias(tmp_path):
     torch.testing.assert_close(load(tmp_path / "model.onnx")[0](x)[0], model(x))
 
 
+class Each(torch.nn.ModuleList):
+    def forward(self, x):
+        return tuple(model(x) for model in self)
+
+
+class Resizes(Base):
+    def __init__(self, **options):
+        super().__init__()
+        self.options = options
+
+    def forward(self, x):
+        return torch.nn.functional.interpolate(x, **self.options)
+
+
 @pytest.mark.parametrize(
-    ("rank", "mode", "corners"),
+    ("rank", "options"),
     [
-        (3, "nearest", None),
-        (5, "nearest", None),
-        (3, "linear", False),
-        (4, "bilinear", True),
-        (4, "bilinear", False),
-        (5, "trilinear", False),
+        (3, {"mode": "nearest"}),
+        (4, {"mode": "nearest"}),
+        (5, {"mode": "nearest"}),
+        (3, {"mode": "nearest-exact"}),
+        (4, {"mode": "nearest-exact"}),
+        (3, {"mode": "linear"}),
+        (4, {"mode": "bilinear"}),
+        (4, {"mode": "bilinear", "align_corners": True}),
+        (4, {"mode": "bilinear", "antialias": True}),
+        (4, {"mode": "bicubic"}),
+        (4, {"mode": "bicubic", "antialias": True}),
+        (5, {"mode": "trilinear"}),
     ],
+    ids=str,
 )
-@pytest.mark.parametrize("extent", [{"scale_factor": 1.1}, {"scale_factor": 2}, {"size": 7}])
-def test_upsampling_at_other_sizes(rank, mode, corners, extent, tmp_path):
-    model = torch.nn.Upsample(**extent, mode=mode, align_corners=corners).eval()
-    export_onnx(torch.jit.script(model), torch.randn([2, 3, 20, 12, 11][:rank]), tmp_path / "model.onnx")
+def test_resizing_at_other_sizes(rank, options, tmp_path):
+    """1.1 leaves a small axis at its size, and 30 times 2.1 is under 63 in float32."""
+    extents = [{"size": 7}, *({"scale_factor": factor} for factor in (0.6, 1.1, 2.0, 2.1))]
+    models = [Resizes(**options, **extent) for extent in extents]
+    example = torch.randn([2, 3, 20, 12, 11][:rank])
+    traced = torch.jit.trace(Each(models).eval(), example)
+    export_onnx(traced, example, tmp_path / "model.onnx")
     run, _ = load(tmp_path / "model.onnx")
-    for shape in ([2, 3, 6, 4, 5], [3, 3, 30, 6, 13]):
+    for shape in ([2, 3, 6, 4, 5], [3, 3, 30, 6, 13], [2, 3, 31, 43, 17]):
         x = torch.randn(shape[:rank])
-        torch.testing.assert_close(run(x)[0], model(x), atol=1e-4, rtol=0)
+        torch.testing.assert_close(tuple(run(x)), traced(x), atol=2e-4, rtol=0)
+
+
+class TinyConstants(Base):
+    def forward(self, x):
+        low = x.relu()
+        return torch.log(low + 1e-9), low / (low + 1e-12), (x * 1.000005 - x) * 1e5
+
+
+def test_constants_near_zero_and_one_are_kept(tmp_path):
+    model = scripted(TinyConstants)
+    export_onnx(model, X, tmp_path / "model.onnx")
+    torch.testing.assert_close(tuple(load(tmp_path / "model.onnx")[0](X)), model(X))
 
 
 class StartsEmpty(Base):
@@ -262,6 +298,11 @@ class PadsPastItsStride(Base):
         return torch.conv_transpose1d(x[:, None], torch.ones(1, 1, 3), output_padding=1, dilation=2)
 
 
+class AlignedAntialias(Base):
+    def forward(self, x):
+        return torch.nn.functional.interpolate(x[None, None], 3, None, "bilinear", True, antialias=True)
+
+
 class Eigenvalues(Base):
     def forward(self, x):
         return torch.linalg.eigvalsh(x.t() @ x)
@@ -275,6 +316,7 @@ class Eigenvalues(Base):
         (lambda: scripted(WritesInput), "changes the input 'x'"),
         (lambda: scripted(SumPool), "divisor_override"),
         (lambda: scripted(PadsPastItsStride), "output_padding as large as its stride"),
+        (lambda: scripted(AlignedAntialias), "antialiases with aligned corners"),
         (lambda: scripted(Eigenvalues), "could not be written as ONNX.*eigh"),
     ],
 )

@@ -39,6 +39,10 @@ def _refuse_what_would_be_lost(program: ExportedProgram) -> None:
         factors = [arguments(node).get(name) for name in ("scales", "scales_d", "scales_h", "scales_w")]
         if any(isinstance(factor, float) and not factor.is_integer() for factor in factors):
             raise QuantizationError(f"'{node.name}' resizes by both a size and a fraction; ONNX takes one")
+        if op_name(node).endswith("_aa") and arguments(node)["align_corners"]:
+            raise QuantizationError(
+                f"'{node.name}' antialiases with aligned corners, which ONNX does otherwise"
+            )
         if _pads_past_its_stride(node):
             raise QuantizationError(
                 f"'{node.name}' has an output_padding as large as its stride, which ONNX Runtime refuses"

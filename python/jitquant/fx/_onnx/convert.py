@@ -20,6 +20,7 @@ from jitquant.fx._aten.torch_private import free_sequence_lengths, script_parame
 from jitquant.fx._onnx.adapt import adapt
 from jitquant.fx._onnx.names import leaf_names, name_dimensions, name_values
 from jitquant.fx._onnx.resizing import RESIZINGS
+from jitquant.fx._onnx.simplify import simplify
 from jitquant.fx._onnx.translations import OPSET, TRANSLATIONS
 
 
@@ -72,8 +73,10 @@ def _translate(program: ExportedProgram, *, optimize: bool) -> ir.Model:
             program,
             opset_version=OPSET,
             custom_translation_table=TRANSLATIONS | RESIZINGS,
-            optimize=optimize,
+            optimize=False,
             verbose=False,
         )
-    assert exported is not None
+        assert exported is not None
+        if optimize:
+            simplify(exported.model)
     return exported.model
