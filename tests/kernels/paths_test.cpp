@@ -4,7 +4,7 @@ namespace jitquant::runtime {
 namespace {
 
 TEST(Paths, SayWhichOnesWereTried) {
-  for (const Path& path : allPaths())
+  for (const Path& path : testedPaths())
     std::cout << path.name << (path.runsHere ? ": tried\n" : ": not on this CPU\n");
   EXPECT_TRUE(allPaths().front().runsHere);
 }

@@ -63,10 +63,22 @@ inline Threads threadsOf(int64_t count) {
           }};
 }
 
+extern const Kernels avx2_vnni_evex;
+
+// The runtime's paths, and `avx2_vnni` as CMakeLists.txt builds it for CPUs with AVX-512 VNNI.
+inline std::vector<Path> testedPaths() {
+  std::vector<Path> paths = allPaths();
+#ifdef __x86_64__
+  const bool hasEvex = __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vl");
+  paths.push_back({"avx2_vnni_evex", &avx2_vnni_evex, hasEvex});
+#endif
+  return paths;
+}
+
 // Calls `trial(kernels, dice)` with each seed, on each path that this CPU has.
 template <typename Trial>
 void onEveryPath(int seeds, const Trial& trial) {
-  for (const Path& path : allPaths()) {
+  for (const Path& path : testedPaths()) {
     for (int seed = 0; path.runsHere && seed < seeds && !testing::Test::HasFailure(); ++seed) {
       SCOPED_TRACE(testing::Message() << path.name << ", seed " << seed);
       Dice dice(seed);

@@ -53,11 +53,14 @@ inline Floats zipHigh(Floats a, Floats b) {
 }
 
 #ifdef __AVXVNNI__
+#ifndef JITQUANT_DOT_ENCODING
+#define JITQUANT_DOT_ENCODING "vex"
+#endif
 constexpr bool kDotsOnce = true;
 
 inline Ints dot(Ints sums, Ints levels, Ints weights) {
   // With the intrinsic, g++ 12 copies each sum to another register and back.
-  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(levels), "x"(weights));
+  asm("%{" JITQUANT_DOT_ENCODING "%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(levels), "x"(weights));
   return sums;
 }
 #else
