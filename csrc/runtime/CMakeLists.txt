@@ -16,25 +16,26 @@ add_library(jitquant_kernels STATIC convolution.cpp packing.cpp paths.cpp recurr
 jitquant_runtime_options(jitquant_kernels)
 set_source_files_properties(packing.cpp PROPERTIES COMPILE_OPTIONS $<$<NOT:$<CONFIG:Debug>>:-O3>)
 
-# The kernels for one instruction set; the other arguments are its compiler flags. paths.cpp lists the names.
-function(jitquant_path name)
-  add_library(jitquant_path_${name} OBJECT kernels/path.cpp)
+# Adds the kernels for one instruction set to `target`; the other arguments are its compiler flags.
+# paths.cpp lists the runtime's names.
+function(jitquant_path target name)
+  add_library(jitquant_path_${name} OBJECT ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/kernels/path.cpp)
   jitquant_runtime_options(jitquant_path_${name})
   target_compile_definitions(jitquant_path_${name} PRIVATE JITQUANT_KERNELS=${name})
   target_compile_options(jitquant_path_${name} PRIVATE ${ARGN})
-  target_sources(jitquant_kernels PRIVATE $<TARGET_OBJECTS:jitquant_path_${name}>)
+  target_sources(${target} PRIVATE $<TARGET_OBJECTS:jitquant_path_${name}>)
 endfunction()
 
-jitquant_path(portable -DJITQUANT_PORTABLE)
+jitquant_path(jitquant_kernels portable -DJITQUANT_PORTABLE)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-  jitquant_path(avx2 ${avx2})
-  jitquant_path(avx2_vnni ${avx2} -mavxvnni)
-  jitquant_path(avx512 ${avx512})
-  jitquant_path(avx512_vnni ${avx512} -mavx512vnni)
+  jitquant_path(jitquant_kernels avx2 ${avx2})
+  jitquant_path(jitquant_kernels avx2_vnni ${avx2} -mavxvnni)
+  jitquant_path(jitquant_kernels avx512 ${avx512})
+  jitquant_path(jitquant_kernels avx512_vnni ${avx512} -mavx512vnni)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  jitquant_path(neon_dot -march=armv8.2-a+dotprod)
+  jitquant_path(jitquant_kernels neon_dot -march=armv8.2-a+dotprod)
 endif()
 
 if(NOT JITQUANT_KERNELS_ONLY)

@@ -20,11 +20,6 @@ set_target_properties(jitquant_kernel_tests PROPERTIES UNITY_BUILD ON UNITY_BUIL
 
 # Many CPUs have AVX-512 VNNI but not AVX-VNNI. They can run that path with its dot product encoded their way.
 if(TARGET jitquant_path_avx2_vnni)
-  add_library(jitquant_path_avx2_vnni_evex OBJECT ../../csrc/runtime/kernels/path.cpp)
-  jitquant_runtime_options(jitquant_path_avx2_vnni_evex)
-  target_compile_options(jitquant_path_avx2_vnni_evex
-    PRIVATE $<TARGET_PROPERTY:jitquant_path_avx2_vnni,COMPILE_OPTIONS>)
-  target_compile_definitions(jitquant_path_avx2_vnni_evex
-    PRIVATE JITQUANT_KERNELS=avx2_vnni_evex JITQUANT_DOT_ENCODING="evex")
-  target_link_libraries(jitquant_kernel_tests PRIVATE jitquant_path_avx2_vnni_evex)
+  jitquant_path(jitquant_kernel_tests avx2_vnni_evex
+    $<TARGET_PROPERTY:jitquant_path_avx2_vnni,COMPILE_OPTIONS> -DJITQUANT_DOT_ENCODING="evex")
 endif()
