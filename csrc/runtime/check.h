@@ -17,8 +17,4 @@ void check(bool holds, const Parts&... parts) {
   if (!holds) refuse(parts...);
 }
 
-constexpr int64_t divideUp(int64_t whole, int64_t part) {
-  return (whole + part - 1) / part;
-}
-
 }  // namespace jitquant::runtime

@@ -47,8 +47,8 @@ Axis axisOf(const Geometry& geometry, const Window& window, int64_t inputs, int6
                 dilation = window.dilation * window.tapStep() / stride;
   const int64_t first = ((remainder - window.before) % stride + stride) % stride;
   const int64_t last = (first + window.before - firstTap(window, remainder) * window.dilation) / stride;
-  return {inputs,   divideUp(outputs - first, stride), taps,    1,
-          dilation, last - (taps - 1) * dilation,      outputs, stride,
+  return {inputs,   ceilDiv(outputs - first, stride), taps,    1,
+          dilation, last - (taps - 1) * dilation,     outputs, stride,
           first};
 }
 
@@ -78,7 +78,7 @@ void arrangeWeight(const Geometry& geometry, const float* weight, float* matrice
   const int64_t inputs = geometry.inputChannels / geometry.groups,
                 outputs = geometry.outputChannels / geometry.groups;
   const int64_t window = geometry.windows[0].size * geometry.windows[1].size * geometry.windows[2].size;
-  const int64_t merged = geometry.groups / geometry.matrices(), depth = geometry.depth();
+  const int64_t merged = geometry.groups / geometry.matrices(), depth = geometry.gemmK();
   const int64_t inputStride = geometry.transposed ? outputs * window : window;
   std::fill_n(matrices, geometry.phases() * geometry.outputChannels * depth, 0.F);
   for (int64_t phase = 0; phase < geometry.phases(); ++phase) {
@@ -105,22 +105,21 @@ void convolve(const Convolution& convolution, const Kernels& kernels, const Thre
     padding[c] = static_cast<uint8_t>(std::min(255.F, std::max(0.F, input.grid.zeroPoints[c])));
 
   const int64_t phases = geometry.phases();
-  ConvJob job{
-      input,
-      images,
-      geometry.matrices(),
-      {},
-      padding.data(),
-      {packed, bits, geometry.matrixOutputs(), geometry.depth(), channels, phases * geometry.outputChannels},
-      epilogue,
-      gains};
+  ConvJob job{input,
+              images,
+              geometry.matrices(),
+              {},
+              padding.data(),
+              {packed, bits, geometry.gemmN(), geometry.gemmK(), channels, phases * geometry.outputChannels},
+              epilogue,
+              gains};
   for (int64_t phase = 0; phase < phases; ++phase) {
     for (int64_t axis = 0; axis < kAxes; ++axis)
       job.axes[axis] = axisOf(geometry, geometry.windows[axis], extents[axis], outputs[axis],
                               remaindersOf(geometry, phase)[axis]);
     if (geometry.isDepthwise()) return kernels.depthwise(job, threads);
     kernels.conv(job, threads);
-    job.weights.packed += job.groups * packedBytes(job.weights.outputs, job.weights.depth, bits);
+    job.weights.packed += job.groups * packedBytes(job.weights.outputs, job.weights.depth, WeightType(bits));
     job.weights.channels += geometry.outputChannels;
   }
 }

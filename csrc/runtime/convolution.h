@@ -2,6 +2,7 @@
 #pragma once
 
 #include "runtime/geometry.h"
+#include "runtime/jobs.h"
 
 namespace jitquant::runtime {
 

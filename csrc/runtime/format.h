@@ -1,20 +1,23 @@
 // The numbers and layouts that a native file holds. They are a stored format: see docs/native-format.md.
 #pragma once
 
-#include <cstdint>
+#include "runtime/arithmetic.h"
 
 namespace jitquant::runtime {
 
 constexpr int64_t kFormatVersion = 1;
 
-// A packed matrix is a list of panels, each with the weights of this many outputs.
-constexpr int64_t kPanel = 16;
-// 8 bits: a panel is [depth / 4][kPanel][4], with the depth padded to a multiple of this.
-constexpr int64_t kDepthStep = 8;
-// 4 bits: a panel is a list of groups, each a header word for each output and then [4][kPanel][4] bytes.
-constexpr int64_t kGroup = 32, kGroupBytes = kPanel * (4 + kGroup / 2);
-// Sums over more inputs could overflow 32 bits.
-constexpr int64_t kMostDepth = 1 << 18;
+// A file names a type by its number of bits. Tables use the first two, as unsigned values.
+enum class WeightType : int64_t { Int4 = 4, Int8 = 8, Float32 = 32 };
+
+// A packed matrix of N outputs and K inputs is a list of panels, each with the weights of this many outputs.
+constexpr int64_t kPanelWidth = 16;
+// Int8: a panel is [K / 4][kPanelWidth][4], with K padded to a multiple of this.
+constexpr int64_t kKAlignment = 8;
+// Int4: a panel is a list of groups, each a header word for each output and then [4][kPanelWidth][4] bytes.
+constexpr int64_t kInt4GroupSize = 32, kInt4GroupBytes = kPanelWidth * (4 + kInt4GroupSize / 2);
+// With a larger K, an accumulator could overflow 32 bits.
+constexpr int64_t kMaxK = 1 << 18;
 
 // The rows of a layer's `channels`, which has a column for each output.
 enum ChannelRow : int64_t {
@@ -29,7 +32,30 @@ enum ChannelRow : int64_t {
 constexpr int64_t kRowTrailerBytes = 8;
 
 // The tensors that one call of `cat` can join.
-constexpr int64_t kMostParts = 8;
+constexpr int64_t kMaxCatParts = 8;
+
+// A convolution or a pool has up to this many spatial axes.
+constexpr int64_t kAxes = 3;
+
+[[gnu::always_inline]] constexpr int64_t panelBytes(int64_t k, WeightType type) {
+  return type == WeightType::Int8   ? roundUp(k, kKAlignment) * kPanelWidth
+         : type == WeightType::Int4 ? ceilDiv(k, kInt4GroupSize) * kInt4GroupBytes
+                                    : k * kPanelWidth * 4;
+}
+
+[[gnu::always_inline]] constexpr int64_t packedBytes(int64_t n, int64_t k, WeightType type) {
+  return ceilDiv(n, kPanelWidth) * panelBytes(k, type);
+}
+
+// Where the Int8 weight of an output and an input lies in a matrix with `k` inputs.
+constexpr int64_t packedOffset(int64_t output, int64_t input, int64_t k) {
+  return output / kPanelWidth * panelBytes(k, WeightType::Int8) +
+         (input / 4 * kPanelWidth + output % kPanelWidth) * 4 + input % 4;
+}
+
+constexpr int64_t tableRowBytes(int64_t width, WeightType type) {
+  return ceilDiv(width * static_cast<int64_t>(type), 8) + kRowTrailerBytes;
+}
 
 enum class Activation : int64_t {
   None,
@@ -62,8 +88,8 @@ enum class Resampling : int64_t {
 };
 
 enum class Masking : int64_t {
-  Fused,  // as scaled_dot_product_attention: true keeps, a float is added, and a wholly hidden row gives
-          // zeros
+  // As scaled_dot_product_attention: true keeps, a float is added, and a fully masked row gives zeros.
+  Fused,
   Add,
   Fill,  // true replaces the score
   Count,

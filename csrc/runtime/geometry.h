@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "runtime/check.h"
-#include "runtime/jobs.h"
+#include "runtime/format.h"
 
 namespace jitquant::runtime {
 
@@ -59,16 +59,16 @@ struct Geometry {
       return value >= low && value <= high;
     };
     for (const Window& window : windows) {
-      constexpr int64_t kMostSpan = 1 << 16, kMostStride = 1 << 12;
-      const int64_t leastPadding = transposed ? -kMostSpan : 0;
-      if (!isWithin(window.size, 1, kMostSpan) || !isWithin(window.dilation, 1, kMostSpan) ||
-          window.span() > kMostSpan || !isWithin(window.stride, 1, kMostStride) ||
-          !isWithin(window.before, 0, kMostSpan) || !isWithin(window.after, leastPadding, kMostSpan))
+      constexpr int64_t kMaxSpan = 1 << 16, kMaxStride = 1 << 12;
+      const int64_t minPadding = transposed ? -kMaxSpan : 0;
+      if (!isWithin(window.size, 1, kMaxSpan) || !isWithin(window.dilation, 1, kMaxSpan) ||
+          window.span() > kMaxSpan || !isWithin(window.stride, 1, kMaxStride) ||
+          !isWithin(window.before, 0, kMaxSpan) || !isWithin(window.after, minPadding, kMaxSpan))
         return false;
     }
     return isWithin(inputChannels, 1, 1 << 24) && isWithin(outputChannels, 1, 1 << 24) && groups >= 1 &&
-           inputChannels % groups == 0 && outputChannels % groups == 0 && taps() <= kMostDepth &&
-           phases() <= kMostDepth && depth() <= kMostDepth;
+           inputChannels % groups == 0 && outputChannels % groups == 0 && taps() <= kMaxK &&
+           phases() <= kMaxK && gemmK() <= kMaxK;
   }
 
   bool isDepthwise() const {
@@ -79,19 +79,20 @@ struct Geometry {
     return transposed ? windows[0].stride * windows[1].stride * windows[2].stride : 1;
   }
   int64_t tapsOf(const Window& window) const {
-    return transposed ? divideUp(window.size, window.tapStep()) : window.size;
+    return transposed ? ceilDiv(window.size, window.tapStep()) : window.size;
   }
   int64_t taps() const { return tapsOf(windows[0]) * tapsOf(windows[1]) * tapsOf(windows[2]); }
 
   // Those of one phase.
   int64_t matrices() const {
-    int64_t merged = isDepthwise() ? 1 : std::max<int64_t>(1, kPanel / (outputChannels / groups));
+    int64_t merged = isDepthwise() ? 1 : std::max<int64_t>(1, kPanelWidth / (outputChannels / groups));
     while (groups % merged != 0) --merged;
     return groups / merged;
   }
 
-  int64_t matrixOutputs() const { return outputChannels / matrices(); }
-  int64_t depth() const { return taps() * (inputChannels / matrices()); }
+  // The sizes of each matrix.
+  int64_t gemmN() const { return outputChannels / matrices(); }
+  int64_t gemmK() const { return taps() * (inputChannels / matrices()); }
 };
 
 }  // namespace jitquant::runtime

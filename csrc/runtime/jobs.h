@@ -75,7 +75,6 @@ struct Axis {
   int64_t places = 1, placeStep = 1, placeOrigin = 0;
 };
 
-constexpr int64_t kAxes = 3;
 constexpr int64_t kSlackBytes = 64;
 
 struct ConvJob {

@@ -74,18 +74,18 @@ void balance(int* levels, const float* exact, int64_t first, int64_t taps, int64
 
 void packBytes(const float* weights, int64_t outputs, int64_t depth, int64_t taps,
                const PackedMatrix& packed) {
-  const int64_t padded = divideUp(depth, kDepthStep) * kDepthStep;
+  const int64_t padded = ceilDiv(depth, kKAlignment) * kKAlignment;
   std::vector<float> row(padded);
   std::vector<int> levels(padded);
   for (int64_t output = 0; output < outputs; ++output, weights += depth) {
     const float unit = largestMagnitude(weights, depth) / kLargestLevel + FLT_MIN, perUnit = 1 / unit;
     for (int64_t i = 0; i < depth; ++i) row[i] = weights[i] * perUnit;
     float load = 2 * kLargestQuad;
-    for (int64_t i = 0; i < padded; i += kDepthStep)
+    for (int64_t i = 0; i < padded; i += kKAlignment)
       load = std::max({load, twiceTheLoad(&row[i]), twiceTheLoad(&row[i + 2])});
     const float shrink = 2 * kLargestQuad / load;
     for (int64_t i = 0; i < padded; ++i) levels[i] = static_cast<int>(toWhole(row[i] *= shrink));
-    for (int64_t i = 0; i < padded; i += kDepthStep)
+    for (int64_t i = 0; i < padded; i += kKAlignment)
       relieve(&levels[i], &row[i]), relieve(&levels[i + 2], &row[i + 2]);
 
     for (int64_t input = 0; taps > 1 && input < depth / taps; ++input) {
@@ -95,7 +95,7 @@ void packBytes(const float* weights, int64_t outputs, int64_t depth, int64_t tap
 
     int sum = 0;
     uint8_t* word = packed.bytes + packedOffset(output, 0, depth);
-    for (int64_t i = 0; i < padded; i += 4, word += 4 * kPanel) {
+    for (int64_t i = 0; i < padded; i += 4, word += 4 * kPanelWidth) {
       for (int j = 0; j < 4; ++j) word[j] = static_cast<uint8_t>(levels[i + j]), sum += levels[i + j];
     }
     packed.scales[output] = unit / shrink;
@@ -109,13 +109,13 @@ float toBfloat16(float x) {
 
 // One group of each output of a panel. The loops run across the outputs, so that they vectorize.
 struct NibbleGroup {
-  using Across = std::array<float, kPanel>;
+  using Across = std::array<float, kPanelWidth>;
 
   void round() {
     Across steps;
-    for (int n = 0; n < kPanel; ++n) steps[n] = 1 / (step[n] + 1e-20F);
+    for (int n = 0; n < kPanelWidth; ++n) steps[n] = 1 / (step[n] + 1e-20F);
     for (int64_t i = 0; i < size; ++i) {
-      for (int n = 0; n < kPanel; ++n)
+      for (int n = 0; n < kPanelWidth; ++n)
         levels[i][n] = toWhole(std::min(15.F, std::max(0.F, (values[i][n] - lowest[n]) * steps[n])));
     }
   }
@@ -124,12 +124,12 @@ struct NibbleGroup {
   void refit() {
     Across q{}, qq{}, x{}, qx{};
     for (int64_t i = 0; i < size; ++i) {
-      for (int n = 0; n < kPanel; ++n)
+      for (int n = 0; n < kPanelWidth; ++n)
         q[n] += levels[i][n], qq[n] += levels[i][n] * levels[i][n], x[n] += values[i][n],
             qx[n] += levels[i][n] * values[i][n];
     }
     const auto count = static_cast<float>(size);
-    for (int n = 0; n < kPanel; ++n) {
+    for (int n = 0; n < kPanelWidth; ++n) {
       step[n] =
           toBfloat16(std::max(0.F, count * qx[n] - q[n] * x[n]) / std::max(1.F, count * qq[n] - q[n] * q[n]));
       lowest[n] = toBfloat16((x[n] - step[n] * q[n]) / count);
@@ -140,16 +140,16 @@ struct NibbleGroup {
     constexpr int kRefits = 3;
     Across highest = lowest = values[0];
     for (int64_t i = 1; i < size; ++i) {
-      for (int n = 0; n < kPanel; ++n)
+      for (int n = 0; n < kPanelWidth; ++n)
         lowest[n] = std::min(lowest[n], values[i][n]), highest[n] = std::max(highest[n], values[i][n]);
     }
-    for (int n = 0; n < kPanel; ++n) step[n] = (highest[n] - lowest[n]) / 15;
+    for (int n = 0; n < kPanelWidth; ++n) step[n] = (highest[n] - lowest[n]) / 15;
     for (int i = 0; i < kRefits; ++i) round(), refit();
     round();
   }
 
   int64_t size = 0;
-  std::array<Across, kGroup> values{}, levels{};
+  std::array<Across, kInt4GroupSize> values{}, levels{};
   Across step{}, lowest{};
 };
 
@@ -159,10 +159,10 @@ void packNibbles(const float* weights, int64_t outputs, int64_t depth, const Pac
     packed.sums[n] = 0;
   }
   uint8_t* bytes = packed.bytes;
-  for (int64_t first = 0; first < outputs; first += kPanel) {
-    const int64_t width = std::min(kPanel, outputs - first);
-    for (int64_t start = 0; start < depth; start += kGroup, bytes += kGroupBytes) {
-      NibbleGroup group{.size = std::min(kGroup, depth - start)};
+  for (int64_t first = 0; first < outputs; first += kPanelWidth) {
+    const int64_t width = std::min(kPanelWidth, outputs - first);
+    for (int64_t start = 0; start < depth; start += kInt4GroupSize, bytes += kInt4GroupBytes) {
+      NibbleGroup group{.size = std::min(kInt4GroupSize, depth - start)};
       for (int64_t n = 0; n < width; ++n) {
         const float* own = weights + (first + n) * depth + start;
         const float perUnit = 1 / packed.scales[first + n];
@@ -174,10 +174,10 @@ void packNibbles(const float* weights, int64_t outputs, int64_t depth, const Pac
             std::bit_cast<uint32_t>(group.step[n]) | std::bit_cast<uint32_t>(group.lowest[n]) >> 16;
         std::memcpy(bytes + 4 * n, &header, sizeof(header));
         int sum = 0;
-        for (int i = 0; i < kGroup / 2; ++i) {
+        for (int i = 0; i < kInt4GroupSize / 2; ++i) {
           const int low = static_cast<int>(group.levels[i / 4 * 8 + i % 4][n]),
                     high = static_cast<int>(group.levels[i / 4 * 8 + i % 4 + 4][n]);
-          bytes[((1 + i / 4) * kPanel + n) * 4 + i % 4] = static_cast<uint8_t>(low | high << 4);
+          bytes[((1 + i / 4) * kPanelWidth + n) * 4 + i % 4] = static_cast<uint8_t>(low | high << 4);
           sum += low + high;
         }
         packed.sums[first + n] +=
@@ -191,18 +191,18 @@ void packFloats(const float* weights, int64_t outputs, int64_t depth, const Pack
   for (int64_t n = 0; n < outputs; ++n) {
     packed.scales[n] = 1, packed.sums[n] = 0;
     for (int64_t k = 0; k < depth; ++k)
-      std::memcpy(packed.bytes + 4 * ((n / kPanel * depth + k) * kPanel + n % kPanel),
+      std::memcpy(packed.bytes + 4 * ((n / kPanelWidth * depth + k) * kPanelWidth + n % kPanelWidth),
                   weights + n * depth + k, 4);
   }
 }
 
 }  // namespace
 
-void packMatrix(const float* weights, int64_t outputs, int64_t depth, int64_t bits,
+void packMatrix(const float* weights, int64_t outputs, int64_t depth, WeightType type,
                 const PackedMatrix& packed, int64_t taps) {
-  std::fill_n(packed.bytes, packedBytes(outputs, depth, bits), 0);
-  if (bits == 8) return packBytes(weights, outputs, depth, taps, packed);
-  (bits == 4 ? packNibbles : packFloats)(weights, outputs, depth, packed);
+  std::fill_n(packed.bytes, packedBytes(outputs, depth, type), 0);
+  if (type == WeightType::Int8) return packBytes(weights, outputs, depth, taps, packed);
+  (type == WeightType::Int4 ? packNibbles : packFloats)(weights, outputs, depth, packed);
 }
 
 void packDepthwise(const float* weights, int64_t channels, int64_t taps, const PackedMatrix& packed) {
@@ -219,18 +219,19 @@ void packDepthwise(const float* weights, int64_t channels, int64_t taps, const P
   }
 }
 
-void packTableRow(const float* values, int64_t width, int64_t bits, uint8_t* row) {
+void packTableRow(const float* values, int64_t width, WeightType type, uint8_t* row) {
   largestMagnitude(values, width);
   const auto [lowest, highest] = std::minmax_element(values, values + width);
-  const float levels = bits == 4 ? 15 : 255;
+  const float levels = type == WeightType::Int4 ? 15 : 255;
   const std::array<float, 2> trailer{*highest / levels - *lowest / levels, *lowest};
   const float steps = 1 / (trailer[0] + FLT_MIN);
   const auto levelOf = [&](int64_t i) {
     return i < width ? static_cast<int>(toWhole(std::min(levels, (values[i] - trailer[1]) * steps))) : 0;
   };
-  const int64_t bytes = tableRowBytes(width, bits) - kRowTrailerBytes;
+  const int64_t bytes = tableRowBytes(width, type) - kRowTrailerBytes;
   for (int64_t i = 0; i < bytes; ++i)
-    row[i] = static_cast<uint8_t>(bits == 4 ? levelOf(i) | levelOf(bytes + i) << 4 : levelOf(i));
+    row[i] =
+        static_cast<uint8_t>(type == WeightType::Int4 ? levelOf(i) | levelOf(bytes + i) << 4 : levelOf(i));
   std::memcpy(row + bytes, trailer.data(), kRowTrailerBytes);
 }
 

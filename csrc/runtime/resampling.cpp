@@ -41,7 +41,7 @@ AxisTaps AxisTaps::resize(Resampling kind, int64_t inputs, int64_t outputs) {
   AxisTaps axis(inputs);
   for (int64_t output = 0; output < outputs; ++output, axis.endOutput()) {
     if (kind == Resampling::Adaptive) {
-      const int64_t start = output * inputs / outputs, end = divideUp((output + 1) * inputs, outputs);
+      const int64_t start = output * inputs / outputs, end = ceilDiv((output + 1) * inputs, outputs);
       for (int64_t position = start; position < end; ++position)
         axis.add(position, 1 / static_cast<float>(end - start));
       continue;

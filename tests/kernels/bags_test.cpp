@@ -7,7 +7,7 @@ namespace {
 TEST(Bags, ReduceRowsOfEitherWidth) {
   onEveryPath(100, [](const Kernels& kernels, Dice& dice) {
     const int64_t bits = dice.among({4, 8}), rows = dice.between(1, 20), width = dice.between(2, 90),
-                  bags = dice.between(0, 9), rowBytes = tableRowBytes(width, bits),
+                  bags = dice.between(0, 9), rowBytes = tableRowBytes(width, WeightType(bits)),
                   skipped = dice.between(-1, 1), top = (1 << bits) - 1;
     // A row that spans whole levels packs without loss.
     Floats table;
@@ -16,7 +16,7 @@ TEST(Bags, ReduceRowsOfEitherWidth) {
       const float step = dice.real(0.001F, 0.01F), lowest = dice.real(-1, 1);
       for (int64_t i = 0; i < width; ++i)
         table.push_back(lowest + step * static_cast<float>(i < 2 ? i * top : dice.between(0, top)));
-      packTableRow(&table[row * width], width, bits, &packed[row * rowBytes]);
+      packTableRow(&table[row * width], width, WeightType(bits), &packed[row * rowBytes]);
     }
     const auto mode = dice.any<BagMode>();
     const bool areSingle = dice.oneIn(4), hasFactors = mode == BagMode::Sum && dice.oneIn(2);

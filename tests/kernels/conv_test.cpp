@@ -85,8 +85,9 @@ struct PackedConvolution {
   PackedConvolution(const Geometry& g, const Floats& weight, float scale, const Floats& bias,
                     const Floats& zeroPoints)
       : channels(kChannelRows * g.phases() * g.outputChannels) {
-    const int64_t columns = g.phases() * g.outputChannels, depth = g.depth(), outputs = g.matrixOutputs(),
-                  inputs = g.inputChannels / g.matrices(), matrixBytes = packedBytes(outputs, depth, 8);
+    const int64_t columns = g.phases() * g.outputChannels, depth = g.gemmK(), outputs = g.gemmN(),
+                  inputs = g.inputChannels / g.matrices(),
+                  matrixBytes = packedBytes(outputs, depth, WeightType::Int8);
     Floats matrices(columns * depth);
     arrangeWeight(g, weight.data(), matrices.data());
     packed.resize(g.isDepthwise() ? matrices.size() : columns / outputs * matrixBytes);
@@ -116,7 +117,7 @@ void tryConvolution(const Kernels& kernels, Dice& dice, const Drawn& drawn, bool
   Rows input(dice, images * volumeOf(drawn.extents), g.inputChannels, hasLevels);
   const Floats weight = exactWeights(dice, g.outputChannels * g.inputChannels / g.groups * taps),
                bias = dice.reals(g.outputChannels);
-  const float scale = (hasLevels ? 1e-3F : 0.05F) / std::sqrt(static_cast<float>(g.depth()));
+  const float scale = (hasLevels ? 1e-3F : 0.05F) / std::sqrt(static_cast<float>(g.gemmK()));
   const PackedConvolution layer(g, weight, scale, bias, input.zeroPoints);
   const bool hasGains = !hasLevels && dice.oneIn(2);
   const Floats gains = dice.reals(g.inputChannels, hasGains ? 0.2F : 1, 1);
@@ -139,15 +140,15 @@ TEST(Convolution, WithFloatWeights) {
     const Drawn drawn = anyConvolution(dice, false, dice.oneIn(4), 1);
     const Geometry& g = drawn.geometry;
     const int64_t columns = g.phases() * g.outputChannels,
-                  bytes = packedBytes(g.outputChannels, g.depth(), 32);
+                  bytes = packedBytes(g.outputChannels, g.gemmK(), WeightType::Float32);
     Rows input(dice, volumeOf(drawn.extents), g.inputChannels, false);
     const Floats weight = dice.reals(g.outputChannels * g.inputChannels * g.windows[0].size *
                                      g.windows[1].size * g.windows[2].size);
-    Floats matrices(columns * g.depth()), channels(kChannelRows * columns);
+    Floats matrices(columns * g.gemmK()), channels(kChannelRows * columns);
     Bytes packed(g.phases() * bytes);
     arrangeWeight(g, weight.data(), matrices.data());
     for (int64_t first = 0; first < columns; first += g.outputChannels)
-      packMatrix(&matrices[first * g.depth()], g.outputChannels, g.depth(), 32,
+      packMatrix(&matrices[first * g.gemmK()], g.outputChannels, g.gemmK(), WeightType::Float32,
                  {&packed[first / g.outputChannels * bytes], &channels[first],
                   &channels[kSumRow * columns + first]});
     const Doubles exact =

@@ -6,9 +6,9 @@ namespace {
 struct Layer {
   Layer(Dice& dice, int64_t outputs, int64_t depth, int64_t bits)
       : original(dice.weights(outputs * depth)),
-        packed(packedBytes(outputs, depth, bits)),
+        packed(packedBytes(outputs, depth, WeightType(bits))),
         channels(kChannelRows * outputs) {
-    packMatrix(original.data(), outputs, depth, bits,
+    packMatrix(original.data(), outputs, depth, WeightType(bits),
                {packed.data(), &channels[kScaleRow * outputs], &channels[kSumRow * outputs]});
     std::ranges::copy(dice.reals(outputs), &channels[kBiasRow * outputs]);
     levels = unpacked(packed.data(), outputs, depth, bits);
@@ -70,9 +70,9 @@ TEST(Packing, CancelsErrorsOverTheTapsAndLeavesSumsOf16BitsTheirRoom) {
     Dice dice(seed);
     const int64_t taps = dice.between(2, 25), channels = dice.between(1, 9), depth = taps * channels;
     const Floats weights = dice.weights(depth);
-    Bytes packed(packedBytes(1, depth, 8));
+    Bytes packed(packedBytes(1, depth, WeightType::Int8));
     float scale, sum;
-    packMatrix(weights.data(), 1, depth, 8, {packed.data(), &scale, &sum}, taps);
+    packMatrix(weights.data(), 1, depth, WeightType::Int8, {packed.data(), &scale, &sum}, taps);
     const Doubles levels = unpacked(packed.data(), 1, depth, 8);
     Doubles errors(channels), positive(depth), negative(depth);
     for (int64_t i = 0; i < depth; ++i) {
@@ -86,10 +86,11 @@ TEST(Packing, CancelsErrorsOverTheTapsAndLeavesSumsOf16BitsTheirRoom) {
 
 TEST(Packing, RefusesWeightsThatAreNotFinite) {
   Floats weights{1, NAN}, columns(2);
-  Bytes packed(packedBytes(1, 2, 4));
+  Bytes packed(packedBytes(1, 2, WeightType::Int4));
   for (const int64_t bits : {4, 8})
-    EXPECT_THROW(packMatrix(weights.data(), 1, 2, bits, {packed.data(), &columns[0], &columns[1]}),
-                 std::runtime_error);
+    EXPECT_THROW(
+        packMatrix(weights.data(), 1, 2, WeightType(bits), {packed.data(), &columns[0], &columns[1]}),
+        std::runtime_error);
 }
 
 TEST(Linear, WithARangeForEachRow) {
@@ -169,11 +170,11 @@ TEST(Linear, KeepsEachRowToItself) {
 
 TEST(Linear, DoesNotOverflowAtItsGreatestDepth) {
   onEveryPath(1, [](const Kernels& kernels, Dice& dice) {
-    Layer layer(dice, 1, kMostDepth, 8);
-    const Floats ones(kMostDepth, 1);
-    packMatrix(ones.data(), 1, kMostDepth, 8,
+    Layer layer(dice, 1, kMaxK, 8);
+    const Floats ones(kMaxK, 1);
+    packMatrix(ones.data(), 1, kMaxK, WeightType::Int8,
                {layer.packed.data(), &layer.channels[kScaleRow], &layer.channels[kSumRow]});
-    EXPECT_NEAR(product(kernels, layer, ones)[0], kMostDepth, 4);
+    EXPECT_NEAR(product(kernels, layer, ones)[0], kMaxK, 4);
   });
 }
 

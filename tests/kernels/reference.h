@@ -43,7 +43,7 @@ struct Rows {
 inline Doubles unpacked(const uint8_t* bytes, int64_t outputs, int64_t depth, int64_t bits) {
   Doubles values;
   for (int64_t n = 0; n < outputs; ++n) {
-    const uint8_t* panel = bytes + n / 16 * packedBytes(16, depth, bits);
+    const uint8_t* panel = bytes + n / 16 * packedBytes(16, depth, WeightType(bits));
     for (int64_t k = 0; k < depth; ++k) {
       if (bits == 8) {
         values.push_back(static_cast<int8_t>(panel[k / 4 * 64 + n % 16 * 4 + k % 4]));

@@ -15,7 +15,7 @@ struct Reader {
 };
 
 std::optional<Reader> readerAt(const Use& use) {
-  if (is(use.user, "jitquant::cat") && use.offset < runtime::kMostParts)
+  if (is(use.user, "jitquant::cat") && use.offset < runtime::kMaxCatParts)
     return Reader{use.user, Reader::Role::Part, use.offset};
   if (!hasEpilogue(use.user)) return std::nullopt;
   return Reader{use.user, use.offset == 0 ? Reader::Role::Input : Reader::Role::Other};
@@ -23,7 +23,7 @@ std::optional<Reader> readerAt(const Use& use) {
 
 std::vector<Value*> partsOfCat(Node* cat) {
   std::vector<Value*> parts;
-  std::ranges::copy_if(cat->inputs().slice(0, runtime::kMostParts), std::back_inserter(parts), isTensor);
+  std::ranges::copy_if(cat->inputs().slice(0, runtime::kMaxCatParts), std::back_inserter(parts), isTensor);
   return parts;
 }
 

@@ -155,7 +155,7 @@ class ImageCaller {
 Value* callConcatenation(Node* node, NativeGraph& native) {
   Node* list = node->input(0)->node();
   const auto dim = native.number(node->input(1));
-  if (!dim || list->kind() != prim::ListConstruct || std::ssize(list->inputs()) > runtime::kMostParts ||
+  if (!dim || list->kind() != prim::ListConstruct || std::ssize(list->inputs()) > runtime::kMaxCatParts ||
       !soleUser(list->output()))
     return nullptr;
   const auto parts = list->inputs();
@@ -172,7 +172,7 @@ Value* callConcatenation(Node* node, NativeGraph& native) {
   if ((dim != 1 && dim != -dims - 1) || !std::ranges::all_of(list->inputs(), fits)) return nullptr;
   Builder builder = Builder::before(node);
   std::vector<Operand> arguments(parts.begin(), parts.end());
-  arguments.resize(runtime::kMostParts, IValue());
+  arguments.resize(runtime::kMaxCatParts, IValue());
   arguments.insert(arguments.end(), {IValue(), dims, node->input(1)});
   return insertWithEpilogue(builder, "jitquant::cat", arguments);
 }

@@ -61,7 +61,7 @@ class Packer {
           geometry_.isDepthwise()
               ? builder_.script("def f(packed: Tensor):\n    return packed.t().unsqueeze(1).float()",
                                 {packed})
-              : builder_.script(kLevels, {packed, geometry_.matrixOutputs(), geometry_.depth()});
+              : builder_.script(kLevels, {packed, geometry_.gemmN(), geometry_.gemmK()});
       shift = builder_.script(
           "def f(levels: Tensor, zeros: Tensor):\n    return (levels * zeros).sum([2]).flatten()",
           {levels, byColumn(input.zeroPoints)});

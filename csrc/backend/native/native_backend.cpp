@@ -61,7 +61,7 @@ Reason NativeBackend::exceedsLimits(Node* op, const Format& format, StaticValues
                ? Reason()
                : "its window, stride or padding is beyond what the kernel takes";
   const auto isTooWide = [&](const Use& use) {
-    return statics.tensor(valueOf(use))->size(1) > runtime::kMostDepth;
+    return statics.tensor(valueOf(use))->size(1) > runtime::kMaxK;
   };
   return std::ranges::any_of(weightUses(op), isTooWide)
              ? "it sums over so many inputs that 32 bits could overflow"

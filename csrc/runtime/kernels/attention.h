@@ -52,7 +52,7 @@ class BandAttention {
     if (&head != head_) products_.takeHead(*(head_ = &head));
     first_ = first;
     count_ = least(kBand, job_.queries - first);
-    vectors_ = partsOf(count_, kLanes);
+    vectors_ = ceilDiv(count_, kLanes);
     loadQueries();
     products_.takeQueries(queries_.get(), vectors_);
 
@@ -86,7 +86,7 @@ class BandAttention {
 
   void loadQueries() {
     for (int64_t v = 0; v < vectors_; ++v) {
-      for (int64_t start = 0; start < roundUp(job_.keyWidth, kDepthStep); start += kLanes) {
+      for (int64_t start = 0; start < roundUp(job_.keyWidth, kKAlignment); start += kLanes) {
         Floats square[kLanes];
         const int64_t width = most(0, job_.keyWidth - start);
         JITQUANT_UNROLL
@@ -191,7 +191,7 @@ inline void attendOnce(const AttentionJob& job, const Head& head, int64_t query,
 
 template <typename Products>
 void attendInBands(const AttentionJob& job, int64_t work, const Threads& threads) {
-  const int64_t bands = partsOf(job.queries, kBand);
+  const int64_t bands = ceilDiv(job.queries, kBand);
   share(job.headCount * bands, work, threads, [&](int64_t begin, int64_t end) {
     BandAttention<Products> band(job);
     for (int64_t task = begin; task < end; ++task) band.run(job.heads[task / bands], task % bands * kBand);

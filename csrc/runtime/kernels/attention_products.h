@@ -162,9 +162,9 @@ class Int8Products {
  public:
   explicit Int8Products(const AttentionJob& job)
       : job_(job),
-        keyWords_(roundUp(job.keyWidth, most(kDepthStep, kLanes)) / 4),
+        keyWords_(roundUp(job.keyWidth, most(kKAlignment, kLanes)) / 4),
         valueWords_(roundUp(job.valueWidth, most(kBandRows, kLanes))),
-        keyCount_(roundUp(job.keys, most(kDepthStep, kLanes))),
+        keyCount_(roundUp(job.keys, most(kKAlignment, kLanes))),
         keys_(keyCount_ * keyWords_),
         values_(keyCount_ / 4 * valueWords_),
         valueScales_(keyCount_),
@@ -185,7 +185,7 @@ class Int8Products {
   void takeQueries(Band* queries, int64_t vectors) {
     queries_ = queries;
     vectors_ = vectors;
-    const int64_t width = roundUp(job_.keyWidth, kDepthStep);
+    const int64_t width = roundUp(job_.keyWidth, kKAlignment);
     for (int v = 0; v < vectors; ++v) {
       Floats largest{}, poison{};
       for (int64_t k = 0; k < width; k += k % 4 == 0 ? 2 : 6) {
@@ -214,7 +214,7 @@ class Int8Products {
     const BandProduct product{keys_.get() + key * keyWords_,
                               count,
                               keyWords_,
-                              roundUp(job_.keyWidth, kDepthStep) / 4,
+                              roundUp(job_.keyWidth, kKAlignment) / 4,
                               1,
                               queries_,
                               nullptr};
@@ -228,7 +228,7 @@ class Int8Products {
 
   // The weights take in the scales of their values, and are packed in place.
   Floats weigh(int64_t key, int64_t count, Band* scores, int64_t v, Floats largest) {
-    const int64_t padded = roundUp(count, kDepthStep);
+    const int64_t padded = roundUp(count, kKAlignment);
     const float* scales = valueScales_.get() + key;
     for (int64_t k = count; k < padded; ++k) scores[k][v] = splat(-kInfinity);
     Floats sums[2] = {}, tops[2] = {};
@@ -255,7 +255,7 @@ class Int8Products {
     const BandProduct product{values_.get() + key / 4 * valueWords_,
                               job_.valueWidth,
                               1,
-                              roundUp(count, kDepthStep) / 4,
+                              roundUp(count, kKAlignment) / 4,
                               valueWords_,
                               weights,
                               nullptr};

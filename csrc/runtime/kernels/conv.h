@@ -37,7 +37,7 @@ class WindowRows {
         places_(rows) {
     constexpr int64_t kLeastSegmentBytes = 32;
     for (const Axis& axis : job.axes) isScattered_ |= axis.places != axis.outputs;
-    readsInPlace_ = tapsAdjoin_ && !roundsWindows_ && (isFloat_ || lineBytes_ % kDepthStep == 0) &&
+    readsInPlace_ = tapsAdjoin_ && !roundsWindows_ && (isFloat_ || lineBytes_ % kKAlignment == 0) &&
                     (segments_ == 1 || lineBytes_ >= kLeastSegmentBytes);
     if (!roundsWindows_ || !job.gains) return;
     float* gains = floats_.get();
@@ -118,9 +118,9 @@ class WindowRows {
   Run runOf(int64_t x, int64_t count) const {
     const Axis& width = job_.axes[2];
     const int64_t start = width.origin + x * width.stride, reach = (width.taps - 1) * width.dilation;
-    const int64_t inner = least(count, partsOf(most(0, -start), width.stride));
+    const int64_t inner = least(count, ceilDiv(most(0, -start), width.stride));
     return {start, count, inner,
-            most(inner, least(count, partsOf(most(0, width.inputs - start - reach), width.stride)))};
+            most(inner, least(count, ceilDiv(most(0, width.inputs - start - reach), width.stride)))};
   }
 
   // Calls `body(index, start)` on the lines of the input that the windows cross. One of padding has no start.

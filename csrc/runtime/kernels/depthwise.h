@@ -91,8 +91,8 @@ struct DepthwiseTiling {
     patchWidth = spanOf(width, columns);
     const int64_t fitting =
         (kPatchVectors / (patchWidth * depth.taps) - spanOf(height, 1)) / height.stride + 1;
-    rows = partsOf(height.outputs,
-                   partsOf(height.outputs, most(fitting, most(1, spanOf(height, 1) / height.stride))));
+    rows = ceilDiv(height.outputs,
+                   ceilDiv(height.outputs, most(fitting, most(1, spanOf(height, 1) / height.stride))));
     patchHeight = spanOf(height, rows);
   }
 
@@ -216,8 +216,8 @@ class DepthwiseTiles {
 inline void depthwise(const ConvJob& job, const Threads& threads) {
   const DepthwiseTiling tiling(job);
   const int64_t planes = job.axes[0].outputs, height = job.axes[1].outputs, width = job.axes[2].outputs;
-  const int64_t down = partsOf(height, tiling.rows), across = partsOf(width, tiling.columns),
-                vectors = partsOf(job.groups, kLanes);
+  const int64_t down = ceilDiv(height, tiling.rows), across = ceilDiv(width, tiling.columns),
+                vectors = ceilDiv(job.groups, kLanes);
   const int64_t work = job.images * planes * height * width * vectors * (tapsOf(job.axes) + 12);
   share(job.images * planes * down * across * vectors, work, threads, [&](int64_t begin, int64_t end) {
     DepthwiseTiles tiles(job, tiling);

@@ -68,7 +68,7 @@ inline void roundPlanes(const float* first, int64_t plane, int64_t channels, int
 }
 
 inline void elementwise(const ElementwiseJob& job, const Threads& threads) {
-  const int64_t chunks = partsOf(job.pixels, kColumnRows);
+  const int64_t chunks = ceilDiv(job.pixels, kColumnRows);
   const bool isLinear = job.epilogue.activation == Activation::None;
   const bool roundsPlanes = job.isPlanar && job.epilogue.target.grid.scales && isLinear &&
                             job.epilogue.combine == Combine::None && job.channels <= 4 &&

@@ -37,9 +37,9 @@ struct PixelChunks {
 
   explicit PixelChunks(const GroupNormJob& job)
       : pixels(job.pixels),
-        ofImage(partsOf(pixels, kRows)),
+        ofImage(ceilDiv(pixels, kRows)),
         count(job.images * ofImage),
-        work(job.images * pixels * partsOf(job.channels, kLanes) * 6) {}
+        work(job.images * pixels * ceilDiv(job.channels, kLanes) * 6) {}
 
   int64_t rowsOf(int64_t task) const { return least(kRows, pixels - task % ofImage * kRows); }
   int64_t placeOf(int64_t task) const { return task / ofImage * pixels + task % ofImage * kRows; }

@@ -33,7 +33,7 @@ class LinearRows {
         continue;
       }
       const uint8_t* given = static_cast<const uint8_t*>(input.data) + (first + i) * input.stride;
-      if (width_ % kDepthStep == 0) {
+      if (width_ % kKAlignment == 0) {
         starts_.get()[i] = given;
       } else {
         __builtin_memcpy(own, given, width_);
@@ -55,10 +55,11 @@ class LinearRows {
     }
     ranges_.get()[index] = normalizeAndRound(row, next, floats_.get(), levels, width_, job_.norm);
     for (int64_t group = 0; group < groups_; ++group) {
-      const int64_t size = least(kGroup, width_ - group * kGroup);
+      const int64_t size = least(kInt4GroupSize, width_ - group * kInt4GroupSize);
       Floats sums{};
-      forVectors(size,
-                 [&](int64_t start, int64_t count) { sums += load(levels + group * kGroup + start, count); });
+      forVectors(size, [&](int64_t start, int64_t count) {
+        sums += load(levels + group * kInt4GroupSize + start, count);
+      });
       groupSums()[index * groups_ + group] = sumOf(sums) - static_cast<float>(kLevelOffset * size);
     }
   }

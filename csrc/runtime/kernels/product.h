@@ -22,19 +22,19 @@ struct RowBlock {
 };
 
 inline int64_t stepsOf(const Weights& weights) {
-  return weights.bits == 8   ? partsOf(weights.depth, kDepthStep)
-         : weights.bits == 4 ? partsOf(weights.depth, kGroup)
+  return weights.bits == 8   ? ceilDiv(weights.depth, kKAlignment)
+         : weights.bits == 4 ? ceilDiv(weights.depth, kInt4GroupSize)
                              : weights.depth;
 }
 
 inline int64_t panelBytesOf(const Weights& weights) {
-  return stepsOf(weights) * (weights.bits == 8   ? kDepthStep * kPanel
-                             : weights.bits == 4 ? kGroupBytes
+  return stepsOf(weights) * (weights.bits == 8   ? kKAlignment * kPanelWidth
+                             : weights.bits == 4 ? kInt4GroupBytes
                                                  : kWordRowBytes);
 }
 
 inline int64_t matrixBytesOf(const Weights& weights) {
-  return partsOf(weights.outputs, kPanel) * panelBytesOf(weights);
+  return ceilDiv(weights.outputs, kPanelWidth) * panelBytesOf(weights);
 }
 
 inline int64_t rowBytesOf(const Weights& weights) {
@@ -44,8 +44,8 @@ inline int64_t rowBytesOf(const Weights& weights) {
 // An odd number of cache lines, so that the rows of a tile do not compete for one set.
 inline int64_t rowStrideOf(const Weights& weights) {
   const int64_t bytes = rowBytesOf(weights);
-  return bytes < kCacheLine ? roundUp(bytes, kGroup) + kGroup
-                            : (partsOf(bytes + kSlackBytes, kCacheLine) | 1) * kCacheLine;
+  return bytes < kCacheLine ? roundUp(bytes, kInt4GroupSize) + kInt4GroupSize
+                            : (ceilDiv(bytes + kSlackBytes, kCacheLine) | 1) * kCacheLine;
 }
 
 // Multiplies one block of rows, a strip of outputs at a time.
@@ -78,13 +78,13 @@ class StripProduct {
         lines += linesAhead(weights.bits, height) * steps_ * count;
       });
     });
-    pace_ = least(kCacheLine, partsOf(partsOf(kStrip, kPanel) * panelBytes_, lines));
+    pace_ = least(kCacheLine, ceilDiv(ceilDiv(kStrip, kPanelWidth) * panelBytes_, lines));
   }
 
   // `next` is the strip that comes after this one.
   void run(int64_t strip, int64_t next) {
     const int64_t first = strip * kStrip, width = least(kStrip, weights_.outputs - first),
-                  vectors = partsOf(width, kLanes), channel = firstChannel_ + first;
+                  vectors = ceilDiv(width, kLanes), channel = firstChannel_ + first;
     for (int64_t v = 0; v < vectors; ++v) tile_.weights[v] = weightsAt(first + v * kLanes);
     const bool hasNext = pace_ > 0 && next >= 0 && next * kStrip < weights_.outputs;
     tile_.ahead = {weightsAt(hasNext ? next * kStrip : first), hasNext ? pace_ : 0};
@@ -123,7 +123,7 @@ class StripProduct {
   // Calls `body(first row, height, count)`, for the fewest tiles of nearly equal height.
   template <typename Body>
   void forTiles(int64_t rows, Body body) const {
-    const int64_t tiles = weights_.bits == 4 ? partsOf(rows, kNibbleTileRows) : partsOf(rows, kTileRows);
+    const int64_t tiles = weights_.bits == 4 ? ceilDiv(rows, kNibbleTileRows) : ceilDiv(rows, kTileRows);
     if (tiles * tileRows_ == rows) return body(0, tileRows_, tiles);
     // A division of 64 bits takes as long as a shallow tile.
     const int64_t height = static_cast<int32_t>(rows) / static_cast<int32_t>(tiles),
@@ -133,7 +133,7 @@ class StripProduct {
   }
 
   const uint8_t* weightsAt(int64_t output) const {
-    return matrix_ + output / kPanel * panelBytes_ + output % kPanel * 4;
+    return matrix_ + output / kPanelWidth * panelBytes_ + output % kPanelWidth * 4;
   }
 
   void select(int64_t v, int64_t channel, int64_t width) {
@@ -185,16 +185,16 @@ template <typename Maker, typename Job>
 void multiply(const Job& job, int64_t rows, int64_t matrices, bool backwards, const Threads& threads) {
   if (rows == 0) return;
   const Weights& weights = job.weights;
-  const int64_t strips = partsOf(weights.outputs, kStrip);
+  const int64_t strips = ceilDiv(weights.outputs, kStrip);
   // Reading a weight from memory takes as long as a few rows do.
   const int64_t work = (rows + 3) * matrices * matrixBytesOf(weights) / kVectorBytes * 2;
   // Threads that share a block each make it, so that pays only if the rows are few.
   const int64_t sharers = threadsFor(work, threads);
-  int64_t blocks = partsOf(rows, blockRowsFor(rows, weights) + kColumnRows - kChunkRows);
+  int64_t blocks = ceilDiv(rows, blockRowsFor(rows, weights) + kColumnRows - kChunkRows);
   if (matrices == 1 && rows >= sharers * (strips < 4 * sharers ? kTileRows : kChunkRows))
     blocks = roundUp(blocks, sharers);
-  const int64_t blockRows = least(rows, roundUp(partsOf(rows, blocks), kTileRows));
-  blocks = partsOf(rows, blockRows);
+  const int64_t blockRows = least(rows, roundUp(ceilDiv(rows, blocks), kTileRows));
+  blocks = ceilDiv(rows, blockRows);
 
   share(blocks * matrices * strips, work, threads, [&](int64_t begin, int64_t end) {
     Maker maker(job, blockRows);

@@ -111,11 +111,11 @@ auto reducerFor(const ResampleJob& job) {
 inline void resample(const ResampleJob& job, const Threads& threads) {
   constexpr int64_t kBand = kResampledVectors * kLanes;
   const int64_t planes = job.axes[0].outputs, height = job.axes[1].outputs, width = job.axes[2].outputs;
-  const int64_t pixels = job.images * planes * height * width, bands = partsOf(job.channels, kBand);
-  int64_t work = 3 * job.images * partsOf(job.channels, kLanes);
+  const int64_t pixels = job.images * planes * height * width, bands = ceilDiv(job.channels, kBand);
+  int64_t work = 3 * job.images * ceilDiv(job.channels, kLanes);
   for (const Taps& axis : job.axes) work *= axis.starts[axis.outputs];
   const bool picks = onlyPicksLevels(job);
-  share(partsOf(pixels, kColumnRows) * bands, work, threads, [&](int64_t begin, int64_t end) {
+  share(ceilDiv(pixels, kColumnRows) * bands, work, threads, [&](int64_t begin, int64_t end) {
     Finisher finisher(job.epilogue, Elements::Floats);
     Floats columns[kResampledVectors * kColumnRows];
     for (int64_t task = begin; task < end; ++task) {

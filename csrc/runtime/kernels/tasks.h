@@ -17,12 +17,6 @@ constexpr int64_t least(int64_t a, int64_t b) {
 constexpr int64_t most(int64_t a, int64_t b) {
   return a > b ? a : b;
 }
-constexpr int64_t partsOf(int64_t whole, int64_t part) {
-  return (whole + part - 1) / part;
-}
-constexpr int64_t roundUp(int64_t whole, int64_t part) {
-  return partsOf(whole, part) * part;
-}
 
 template <int Value>
 struct Constant {

@@ -7,7 +7,7 @@ namespace jitquant::runtime {
 namespace {
 
 constexpr int kNibbleTileRows = most(2, kTileRows / 2);  // each row has the sums of its group too
-constexpr int64_t kWordRowBytes = 4 * kPanel;
+constexpr int64_t kWordRowBytes = 4 * kPanelWidth;
 
 // Weights that a later tile will read. Each step of a loop fetches `Lines` places, `pace` bytes apart.
 struct Lookahead {
@@ -27,11 +27,11 @@ struct Lookahead {
 
 // A tile of few rows is soon done, and may be the only one, so it must fetch as much as it reads.
 constexpr int linesAhead(int64_t bits, int64_t rows) {
-  const int64_t whole = (bits == 4   ? kGroupBytes
+  const int64_t whole = (bits == 4   ? kInt4GroupBytes
                          : bits == 8 ? 2 * kWordRowBytes
                                      : kWordRowBytes) *
-                        ((kTileVectors * kLanes + kPanel - 1) / kPanel) / kCacheLine;
-  return static_cast<int>(rows < (bits == 4 ? kNibbleTileRows : kTileRows) - 1 ? whole : partsOf(whole, 2));
+                        ((kTileVectors * kLanes + kPanelWidth - 1) / kPanelWidth) / kCacheLine;
+  return static_cast<int>(rows < (bits == 4 ? kNibbleTileRows : kTileRows) - 1 ? whole : ceilDiv(whole, 2));
 }
 
 // A row of the input lies in segments of equal length, such as the lines of a window.
@@ -80,7 +80,7 @@ void multiplyBytes(Tile& tile) {
   // With few sums, each would wait for its own last product.
   constexpr bool kHasTwoChains = kDotsOnce && Rows * Vectors <= 4;
   Ints sums[Rows][Vectors] = {}, others[Rows][Vectors] = {};
-  walkTile<Rows, Vectors, linesAhead(8, Rows), kDepthStep, 2 * kWordRowBytes>(
+  walkTile<Rows, Vectors, linesAhead(8, Rows), kKAlignment, 2 * kWordRowBytes>(
       tile, tile.steps, [&](const auto& rows, int64_t offset, const auto& weights) {
         Ints first[Vectors], second[Vectors];
         JITQUANT_UNROLL
@@ -109,7 +109,7 @@ void multiplyBytes(Tile& tile) {
 template <int Rows, int Vectors>
 void multiplyBytesByWords(Tile& tile) {
   Ints sums[Rows][Vectors] = {};
-  walkTile<Rows, Vectors, linesAhead(8, Rows) / 2, kDepthStep / 2, kWordRowBytes>(
+  walkTile<Rows, Vectors, linesAhead(8, Rows) / 2, kKAlignment / 2, kWordRowBytes>(
       tile, 2 * tile.steps, [&](const auto& rows, int64_t offset, const auto& weights) {
         Ints words[Vectors];
         JITQUANT_UNROLL
@@ -130,18 +130,18 @@ void multiplyNibbles(Tile& tile) {
   Floats totals[Rows][Vectors] = {};
   const int64_t groups = tile.steps;
   const float* groupSums = tile.groupSums;
-  walkTile<Rows, Vectors, linesAhead(4, Rows), kGroup, kGroupBytes>(
+  walkTile<Rows, Vectors, linesAhead(4, Rows), kInt4GroupSize, kInt4GroupBytes>(
       tile, tile.steps, [&](const auto& rows, int64_t offset, const auto& weights) {
         Ints sums[Rows][Vectors] = {};
         JITQUANT_UNROLL
-        for (int part = 0; part < kGroup / kDepthStep; ++part) {
+        for (int part = 0; part < kInt4GroupSize / kKAlignment; ++part) {
           JITQUANT_UNROLL
           for (int v = 0; v < Vectors; ++v) {
             const Ints both = loadInts(weights[v] + (part + 1) * kWordRowBytes);
             const Ints first = both & 0x0f0f0f0f, second = (both >> 4) & 0x0f0f0f0f;
             JITQUANT_UNROLL
             for (int r = 0; r < Rows; ++r) {
-              const uint8_t* levels = rows[r] + offset + part * kDepthStep;
+              const uint8_t* levels = rows[r] + offset + part * kKAlignment;
               sums[r][v] =
                   dot(sums[r][v], forDot(splatWord(levels)), first, forDot(splatWord(levels + 4)), second);
             }

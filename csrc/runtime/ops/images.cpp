@@ -64,10 +64,11 @@ Tensor conv(Tensor input, OptionalTensor grid, bool isRounded, Tensor weight, Te
   check(!gains || (!grid && !isFloat && geometry.groups == 1),
         "only a convolution that rounds each window has gains");
   const int64_t bits = isFloat ? 32 : 8;
-  const int64_t bytes = geometry.isDepthwise()
-                            ? geometry.taps() * geometry.groups
-                            : productOf(Sizes{geometry.phases() * geometry.matrices(),
-                                              packedBytes(geometry.matrixOutputs(), geometry.depth(), bits)});
+  const int64_t bytes =
+      geometry.isDepthwise()
+          ? geometry.taps() * geometry.groups
+          : productOf(Sizes{geometry.phases() * geometry.matrices(),
+                            packedBytes(geometry.gemmN(), geometry.gemmK(), WeightType(bits))});
   const auto* packed = static_cast<const uint8_t*>(packedData(
       weight, isFloat ? ScalarType::Float : ScalarType::Char, bytes * 8 / bits, "the packed weight"));
   const float* table =

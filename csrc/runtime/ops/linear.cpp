@@ -18,12 +18,12 @@ Normalization normalizationOf(int64_t kind, const OptionalTensor& affine, double
 }  // namespace
 
 Weights weightsOf(const Tensor& weight, const Tensor& channels, int64_t width) {
-  check(width > 0 && width <= kMostDepth, "a layer cannot have ", width, " inputs");
+  check(width > 0 && width <= kMaxK, "a layer cannot have ", width, " inputs");
   const int64_t outputs = channels.numel() / kChannelRows,
                 bits = weight.scalar_type() == ScalarType::Byte ? 4 : 8;
   check(outputs > 0, "the layer's channel table is empty");
   const void* packed = packedData(weight, bits == 4 ? ScalarType::Byte : ScalarType::Char,
-                                  packedBytes(outputs, width, bits), "the packed weight");
+                                  packedBytes(outputs, width, WeightType(bits)), "the packed weight");
   return {static_cast<const uint8_t*>(packed),
           bits,
           outputs,

@@ -21,19 +21,20 @@ TwoTensors packWeight(Tensor matrices, int64_t bits, int64_t taps) {
   if (bits != 32) checkBits(bits);
   matrices = denseWeight(matrices, 3);
   const int64_t count = matrices.size(0), outputs = matrices.size(1), depth = matrices.size(2),
-                panels = divideUp(outputs, kPanel);
-  check(depth <= kMostDepth, "a layer can sum over at most ", kMostDepth, " inputs, not ", depth);
+                panels = ceilDiv(outputs, kPanelWidth);
+  check(depth <= kMaxK, "a layer can sum over at most ", kMaxK, " inputs, not ", depth);
   check(taps > 0 && depth % taps == 0, depth, " inputs do not make ", taps, " taps");
   const Tensor packed =
-      bits == 32  ? allocate(Sizes{count, panels, depth, kPanel})
-      : bits == 4 ? allocate(Sizes{count, panels, divideUp(depth, kGroup), kGroupBytes}, ScalarType::Byte)
-                  : allocate(Sizes{count, panels, divideUp(depth, kDepthStep) * kDepthStep / 4, kPanel, 4},
-                             ScalarType::Char);
+      bits == 32 ? allocate(Sizes{count, panels, depth, kPanelWidth})
+      : bits == 4
+          ? allocate(Sizes{count, panels, ceilDiv(depth, kInt4GroupSize), kInt4GroupBytes}, ScalarType::Byte)
+          : allocate(Sizes{count, panels, ceilDiv(depth, kKAlignment) * kKAlignment / 4, kPanelWidth, 4},
+                     ScalarType::Char);
   const Tensor columns = allocate(Sizes{2, count * outputs});
   for (int64_t i = 0; i < count; ++i) {
     float* scales = mutableDataOf<float>(columns) + i * outputs;
-    packMatrix(dataOf<float>(matrices) + i * outputs * depth, outputs, depth, bits,
-               {mutableDataOf<uint8_t>(packed) + i * packedBytes(outputs, depth, bits), scales,
+    packMatrix(dataOf<float>(matrices) + i * outputs * depth, outputs, depth, WeightType(bits),
+               {mutableDataOf<uint8_t>(packed) + i * packedBytes(outputs, depth, WeightType(bits)), scales,
                 scales + count * outputs},
                taps);
   }
@@ -61,7 +62,7 @@ Tensor arrangeConv(Tensor weight, Sizes fields) {
         ", but it has ", Shown{sizesOf(weight)});
   weight = dense(weight, ScalarType::Float, "a weight");
   const Tensor matrices =
-      allocate(Sizes{geometry.phases() * geometry.matrices(), geometry.matrixOutputs(), geometry.depth()});
+      allocate(Sizes{geometry.phases() * geometry.matrices(), geometry.gemmN(), geometry.gemmK()});
   arrangeWeight(geometry, dataOf<float>(weight), mutableDataOf<float>(matrices));
   return matrices;
 }
@@ -69,12 +70,13 @@ Tensor arrangeConv(Tensor weight, Sizes fields) {
 Tensor packTable(Tensor table, int64_t bits) {
   checkBits(bits);
   table = denseWeight(table, 2);
-  const int64_t rows = table.size(0), width = table.size(1), rowBytes = tableRowBytes(width, bits);
+  const int64_t rows = table.size(0), width = table.size(1),
+                rowBytes = tableRowBytes(width, WeightType(bits));
   const Tensor packed = allocate(Sizes{rows, rowBytes}, ScalarType::Byte);
   const float* values = dataOf<float>(table);
   uint8_t* bytes = mutableDataOf<uint8_t>(packed);
   for (int64_t row = 0; row < rows; ++row)
-    packTableRow(values + row * width, width, bits, bytes + row * rowBytes);
+    packTableRow(values + row * width, width, WeightType(bits), bytes + row * rowBytes);
   return packed;
 }
 

@@ -14,7 +14,7 @@ class PackedCells {
               channels.size(2) % gatesOf(cell) == 0,
           "the channel tables do not fit the recurrent layer: their sizes are ", Shown{sizesOf(channels)});
     count = channels.size(0) / 2, gates_ = channels.size(2), width = gates_ / gatesOf(cell);
-    check(inputs > 0 && std::max(inputs, directions * width) <= kMostDepth, "a recurrent layer cannot have ",
+    check(inputs > 0 && std::max(inputs, directions * width) <= kMaxK, "a recurrent layer cannot have ",
           inputs, " inputs and a width of ", width);
     channels_ = packedFloats(channels, 2 * count * kChannelRows * gates_, "the channel tables");
     packed_ = static_cast<const uint8_t*>(
@@ -39,7 +39,7 @@ class PackedCells {
 
   int64_t offsetOf(int64_t index) const {
     int64_t offset = 0;
-    for (int64_t i = 0; i < index; ++i) offset += packedBytes(gates_, depthOf(i), 8);
+    for (int64_t i = 0; i < index; ++i) offset += packedBytes(gates_, depthOf(i), WeightType::Int8);
     return offset;
   }
 

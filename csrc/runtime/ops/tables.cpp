@@ -22,7 +22,7 @@ Sizes readRowIndices(const Tensor& tensor, int64_t rows) {
 BagJob jobFor(const Tensor& table, int64_t width, int64_t bits) {
   check((bits == 8 || bits == 4) && width > 0 && width <= table.numel() * 2 && table.dim() == 2,
         "the packed table does not fit a width of ", width, " and ", bits, " bits");
-  const int64_t rowBytes = tableRowBytes(width, bits);
+  const int64_t rowBytes = tableRowBytes(width, WeightType(bits));
   const void* data =
       packedData(table, ScalarType::Byte, productOf(std::array{table.size(0), rowBytes}), "the packed table");
   return {.table = static_cast<const uint8_t*>(data), .bits = bits, .width = width, .rowBytes = rowBytes};

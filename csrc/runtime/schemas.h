@@ -1,0 +1,161 @@
+// The one table of the runtime's ops: their schemas, and the role of each operand. The binding registers the
+// ops from it, the native backend emits calls by it, and a test holds docs/native-format.md to it.
+//
+//   const Schema& conv = schemaOf(OpKind::Conv);
+//   conv.signature();                     // "conv(Tensor input, Tensor? grid, ...) -> Tensor"
+//   conv.indexOf(Role::OutputQParams);    // the position of `output_grid`
+//
+// Schemas are a stored format. A row never changes: a new argument takes a new op and a new format version.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace jitquant::runtime {
+
+enum class OpKind {
+  Linear,
+  Conv,
+  Elementwise,
+  GroupNorm,
+  Pool,
+  Resize,
+  Cat,
+  Norm,
+  Attention,
+  Rotate,
+  Recurrent,
+  Cell,
+  Embedding,
+  TiedEmbedding,
+  EmbeddingBag,
+  PackWeight,
+  PackDepthwise,
+  ArrangeConv,
+  PackTable,
+};
+
+enum class Role {
+  Input,          // an activation; it may be uint8 if the op has InputQParams
+  InputQParams,   // of the uint8 inputs, or those that a float input is quantized with
+  Other,          // the epilogue's second operand
+  OtherQParams,   // if that is uint8
+  OutputQParams,  // with them, the epilogue requantizes its result to uint8
+  Weight,         // a tensor that is the same at every call
+  Attribute,      // no tensor
+};
+
+struct Schema {
+  struct Operand {
+    std::string_view type, name;
+    Role role = Role::Attribute;
+  };
+
+  OpKind kind;
+  std::string_view name;
+  std::vector<Operand> operands;
+  int64_t results = 1;  // all are tensors
+  int64_t format = 1;   // the first format version that has the op
+
+  std::optional<size_t> indexOf(Role role) const {
+    const auto found = std::ranges::find(operands, role, &Operand::role);
+    return found == operands.end() ? std::nullopt : std::optional<size_t>(found - operands.begin());
+  }
+
+  bool hasEpilogue() const { return indexOf(Role::OutputQParams).has_value(); }
+
+  std::string qualifiedName() const { return "jitquant::" + std::string(name); }
+
+  std::string signature() const {
+    std::string text(name);
+    for (const Operand& operand : operands) {
+      text.append(&operand == operands.data() ? "(" : ", ");
+      text.append(operand.type).append(" ").append(operand.name);
+    }
+    if (results == 1) return text + ") -> Tensor";
+    for (int64_t i = 0; i < results; ++i) text.append(i == 0 ? ") -> (Tensor" : ", Tensor");
+    return text + ")";
+  }
+};
+
+// In the order of OpKind.
+inline const std::vector<Schema>& schemas() {
+  using Operand = Schema::Operand;
+  static const std::vector<Schema> table = [] {
+    const auto input = [](std::string_view name) { return Operand{"Tensor", name, Role::Input}; };
+    const auto optionalInput = [](std::string_view name) { return Operand{"Tensor?", name, Role::Input}; };
+    const auto weight = [](std::string_view name) { return Operand{"Tensor", name, Role::Weight}; };
+    const auto optionalWeight = [](std::string_view name) { return Operand{"Tensor?", name, Role::Weight}; };
+    const auto withEpilogue = [](std::vector<Operand> operands) {
+      for (const Operand& operand : {Operand{"int", "activation"},
+                                     {"float", "alpha"},
+                                     {"float", "beta"},
+                                     {"int", "combine"},
+                                     {"Tensor?", "other", Role::Other},
+                                     {"Tensor?", "other_grid", Role::OtherQParams},
+                                     {"Tensor?", "output_grid", Role::OutputQParams},
+                                     {"bool", "planar"}})
+        operands.push_back(operand);
+      return operands;
+    };
+    const Operand qparams{"Tensor?", "grid", Role::InputQParams};
+    // clang-format off
+    return std::vector<Schema>{
+        {OpKind::Linear, "linear",
+         withEpilogue({input("input"), qparams, {"bool", "is_rounded"}, weight("weight"), weight("channels"),
+                       {"int", "width"}, {"int", "norm"}, optionalWeight("affine"), {"float", "eps"}})},
+        {OpKind::Conv, "conv",
+         withEpilogue({input("input"), qparams, {"bool", "is_rounded"}, weight("weight"), weight("channels"),
+                       {"int[]", "geometry"}, optionalWeight("gains")})},
+        {OpKind::Elementwise, "elementwise", withEpilogue({input("input"), qparams, {"int", "dims"}})},
+        {OpKind::GroupNorm, "group_norm",
+         withEpilogue({input("input"), qparams, {"int", "dims"}, {"int", "groups"}, weight("affine"),
+                       {"float", "eps"}})},
+        {OpKind::Pool, "pool",
+         withEpilogue({input("input"), qparams, {"int", "kind"}, {"int[]", "windows"}, {"bool", "ceil_mode"}})},
+        {OpKind::Resize, "resize",
+         withEpilogue({input("input"), qparams, {"int", "dims"}, {"int", "kind"}, {"int[]", "sizes"},
+                       {"bool", "are_factors"}, {"bool", "like_interpolate"}})},
+        // The parts are no list, as the stable ABI moves the tensors out of a list that the graph may still need.
+        {OpKind::Cat, "cat",
+         withEpilogue({input("part0"), optionalInput("part1"), optionalInput("part2"), optionalInput("part3"),
+                       optionalInput("part4"), optionalInput("part5"), optionalInput("part6"),
+                       optionalInput("part7"), qparams, {"int", "dims"}, {"int", "dim"}})},
+        {OpKind::Norm, "norm", {input("input"), {"int", "norm"}, optionalWeight("affine"), {"float", "eps"}}},
+        {OpKind::Attention, "attention",
+         {input("query"), input("key"), input("value"), optionalInput("mask"), {"int", "masking"},
+          {"float", "fill"}, {"float?", "scale"}, {"bool", "is_causal"}, {"int", "repeats"},
+          {"bool", "may_round"}}},
+        {OpKind::Rotate, "rotate", {input("input"), input("cos"), input("sin")}},
+        {OpKind::Recurrent, "recurrent",
+         {input("input"), optionalInput("batch_sizes"), input("hidden"), optionalInput("memory"),
+          weight("weights"), weight("channels"), {"int", "width"}, {"int", "cell"}, {"bool", "bidirectional"},
+          {"bool", "batch_first"}}, 3},
+        {OpKind::Cell, "cell",
+         {input("input"), input("hidden"), optionalInput("memory"), weight("weights"), weight("channels"),
+          {"int", "width"}, {"int", "cell"}}, 2},
+        {OpKind::Embedding, "embedding", {input("indices"), weight("table"), {"int", "width"}, {"int", "bits"}}},
+        {OpKind::TiedEmbedding, "tied_embedding",
+         {input("indices"), weight("weight"), weight("channels"), weight("factors")}},
+        {OpKind::EmbeddingBag, "embedding_bag",
+         {input("indices"), input("offsets"), weight("table"), {"int", "width"}, {"int", "bits"}, {"int", "mode"},
+          optionalInput("per_sample_weights"), {"bool", "include_last_offset"}, {"int?", "padding_idx"}}},
+        {OpKind::PackWeight, "pack_weight", {weight("matrices"), {"int", "bits"}, {"int", "taps"}}, 2},
+        {OpKind::PackDepthwise, "pack_depthwise", {weight("weight")}, 2},
+        {OpKind::ArrangeConv, "arrange_conv", {weight("weight"), {"int[]", "geometry"}}},
+        {OpKind::PackTable, "pack_table", {weight("table"), {"int", "bits"}}},
+    };
+    // clang-format on
+  }();
+  return table;
+}
+
+inline const Schema& schemaOf(OpKind kind) {
+  return schemas()[static_cast<size_t>(kind)];
+}
+
+}  // namespace jitquant::runtime
