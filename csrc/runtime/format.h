@@ -5,7 +5,7 @@
 
 namespace jitquant::runtime {
 
-constexpr int64_t kFormatVersion = 1;
+constexpr int64_t kFormatVersion = 2;  // the newest
 
 // A file names a type by its number of bits. Tables use the first two, as unsigned values.
 enum class WeightType : int64_t { Int4 = 4, Int8 = 8, Float32 = 32 };
@@ -74,6 +74,70 @@ enum class Activation : int64_t {
 // What an epilogue does with its other operand, before or after the activation.
 enum class Combine : int64_t { None, AddBefore, AddAfter, Multiply, Count };
 
+// The instructions of a pointwise program. A truth value is 1 or 0, and any other number counts as true.
+enum class Opcode : int64_t {
+  // Leaves, whose one argument is a number
+  Operand,  // that tensor operand; in an epilogue, 0 is the op's own result
+  Channel,  // that row of the epilogue's `constants`
+  Scalar,   // the float with those bits
+  // One argument
+  Negate,
+  Abs,
+  Sign,
+  Floor,
+  Ceil,
+  Round,  // halves to even
+  Trunc,
+  Sqrt,
+  Exp,
+  Expm1,
+  Log,
+  Log1p,
+  Sin,
+  Cos,
+  Tanh,
+  Erf,
+  Sigmoid,
+  Silu,
+  Gelu,
+  GeluTanh,
+  // Two arguments
+  Add,
+  Subtract,
+  Multiply,
+  Divide,
+  Minimum,  // these two keep NaN
+  Maximum,
+  Power,
+  Prelu,  // the first, times the second if it is negative
+  Less,
+  LessEqual,
+  Equal,
+  NotEqual,
+  // Three arguments
+  Where,
+  Count,
+};
+
+[[gnu::always_inline]] constexpr int64_t arityOf(Opcode opcode) {
+  return opcode < Opcode::Negate ? 0 : opcode < Opcode::Add ? 1 : opcode < Opcode::Where ? 2 : 3;
+}
+
+struct Instruction {
+  Opcode opcode;
+  int64_t arguments[3] = {};
+};
+
+constexpr int64_t kMaxInstructions = 64;
+// The tensors that a program can read: in `pointwise`, and in an epilogue beside the op's own result.
+constexpr int64_t kMaxPointwiseOperands = 6, kMaxEpilogueOperands = 2;
+
+enum class PaddingMode : int64_t { Zeros, Reflect, Replicate, Circular, Count };
+
+enum class Shuffling : int64_t { Pixels, PixelsToChannels, Channels, Count };
+
+enum class Reduction : int64_t { Sum, Mean, Max, Min, Count };
+
 enum class Norm : int64_t { None, Layer, Rms, Count };
 
 enum class Resampling : int64_t {
@@ -84,6 +148,11 @@ enum class Resampling : int64_t {
   Nearest,
   Linear,
   LinearAligned,  // the corner pixels' centres coincide
+  NearestExact,
+  Cubic,
+  CubicAligned,
+  LinearAntialiased,
+  CubicAntialiased,
   Count,
 };
 
@@ -96,6 +165,10 @@ enum class Masking : int64_t {
 };
 
 enum class Cell : int64_t { Lstm, Gru, Tanh, Relu, Count };
+
+[[gnu::always_inline]] constexpr int64_t gatesOf(Cell cell) {
+  return cell == Cell::Lstm ? 4 : cell == Cell::Gru ? 3 : 1;
+}
 
 enum class BagMode : int64_t { Sum, Mean, Max, Count };
 

@@ -37,16 +37,34 @@ enum class OpKind {
   PackDepthwise,
   ArrangeConv,
   PackTable,
+  LinearV2,
+  ConvV2,
+  ElementwiseV2,
+  GroupNormV2,
+  PoolV2,
+  ResizeV2,
+  CatV2,
+  NormV2,
+  AttentionV2,
+  Shuffle,
+  Matmul,
+  Pointwise,
+  Softmax,
+  Reduce,
+  Count,
 };
 
 enum class Role {
-  Input,          // an activation; it may be uint8 if the op has InputQParams
-  InputQParams,   // of the uint8 inputs, or those that a float input is quantized with
-  Other,          // the epilogue's second operand
-  OtherQParams,   // if that is uint8
-  OutputQParams,  // with them, the epilogue requantizes its result to uint8
-  Weight,         // a tensor that is the same at every call
-  Attribute,      // no tensor
+  Input,           // an activation; it may be uint8 if the op has InputQParams
+  InputQParams,    // of the uint8 inputs, or those that a float input is quantized with
+  Other,           // the epilogue's second operand
+  OtherQParams,    // if that is uint8
+  OutputQParams,   // with them, the epilogue requantizes its result to uint8
+  ProgramOperand,  // a tensor that the epilogue's program reads
+  ProgramQParams,  // if the operand before it is uint8
+  Destination,     // a part of the `cat` whose buffer the result is written into
+  Weight,          // a tensor that is the same at every call
+  Attribute,       // no tensor
 };
 
 struct Schema {
@@ -58,8 +76,9 @@ struct Schema {
   OpKind kind;
   std::string_view name;
   std::vector<Operand> operands;
-  int64_t results = 1;  // all are tensors
-  int64_t format = 1;   // the first format version that has the op
+  int64_t results = 1;             // all are tensors
+  int64_t format = 1;              // the first format version that has the op
+  std::string_view overload = {};  // "v2" for an op of format 2 that extends one of format 1
 
   std::optional<size_t> indexOf(Role role) const {
     const auto found = std::ranges::find(operands, role, &Operand::role);
@@ -70,8 +89,12 @@ struct Schema {
 
   std::string qualifiedName() const { return "jitquant::" + std::string(name); }
 
+  std::string overloadedName() const {
+    return std::string(name).append(overload.empty() ? "" : ".").append(overload);
+  }
+
   std::string signature() const {
-    std::string text(name);
+    std::string text = overloadedName();
     for (const Operand& operand : operands) {
       text.append(&operand == operands.data() ? "(" : ", ");
       text.append(operand.type).append(" ").append(operand.name);
@@ -104,7 +127,7 @@ inline const std::vector<Schema>& schemas() {
     };
     const Operand qparams{"Tensor?", "grid", Role::InputQParams};
     // clang-format off
-    return std::vector<Schema>{
+    std::vector<Schema> all{
         {OpKind::Linear, "linear",
          withEpilogue({input("input"), qparams, {"bool", "is_rounded"}, weight("weight"), weight("channels"),
                        {"int", "width"}, {"int", "norm"}, optionalWeight("affine"), {"float", "eps"}})},
@@ -149,7 +172,51 @@ inline const std::vector<Schema>& schemas() {
         {OpKind::ArrangeConv, "arrange_conv", {weight("weight"), {"int[]", "geometry"}}},
         {OpKind::PackTable, "pack_table", {weight("table"), {"int", "bits"}}},
     };
+
+    const auto withProgram = [&](std::vector<Operand> operands, std::initializer_list<Operand> last = {}) {
+      for (const Operand& operand : {Operand{"int[]", "program"}, optionalWeight("constants"),
+                                     {"Tensor?", "operand1", Role::ProgramOperand},
+                                     {"Tensor?", "operand1_grid", Role::ProgramQParams},
+                                     {"Tensor?", "operand2", Role::ProgramOperand},
+                                     {"Tensor?", "operand2_grid", Role::ProgramQParams},
+                                     {"Tensor?", "into", Role::Destination}, {"int", "offset"}, {"int", "total"}})
+        operands.push_back(operand);
+      for (const Operand& operand : last) operands.push_back(operand);
+      return operands;
+    };
+    const auto extend = [&](OpKind kind, OpKind older, std::initializer_list<Operand> last = {}) {
+      const Schema& base = all[static_cast<size_t>(older)];
+      all.push_back({kind, base.name, withProgram(base.operands, last), 1, 2, "v2"});
+    };
+    extend(OpKind::LinearV2, OpKind::Linear, {{"bool", "weight_only"}});
+    extend(OpKind::ConvV2, OpKind::Conv, {{"bool", "weight_only"}, {"int", "padding_mode"}});
+    extend(OpKind::ElementwiseV2, OpKind::Elementwise);
+    extend(OpKind::GroupNormV2, OpKind::GroupNorm);
+    extend(OpKind::PoolV2, OpKind::Pool);
+    extend(OpKind::ResizeV2, OpKind::Resize, {{"float[]", "factors"}, {"bool", "keeps_factors"}});
+    extend(OpKind::CatV2, OpKind::Cat);
+    for (Schema schema : std::vector<Schema>{
+        {OpKind::NormV2, "norm",
+         withProgram(withEpilogue({input("input"), qparams, {"int", "dims"}, {"int", "norm"},
+                                   optionalWeight("affine"), {"float", "eps"}})), 1, 2, "v2"},
+        {OpKind::AttentionV2, "attention",
+         {input("query"), input("key"), input("value"), optionalInput("mask"), {"int", "masking"},
+          {"float", "fill"}, {"float?", "scale"}, {"bool", "is_causal"}, {"int", "repeats"},
+          {"bool", "may_round"}, optionalInput("bias"), optionalInput("second_bias"), {"bool", "contiguous"}},
+         1, 2, "v2"},
+        {OpKind::Shuffle, "shuffle",
+         withProgram(withEpilogue({input("input"), qparams, {"int", "dims"}, {"int", "kind"}, {"int", "factor"}})),
+         1, 2},
+        {OpKind::Matmul, "matmul", withProgram(withEpilogue({input("input"), input("matrix")})), 1, 2},
+        {OpKind::Pointwise, "pointwise",
+         {input("operand0"), optionalInput("operand1"), optionalInput("operand2"), optionalInput("operand3"),
+          optionalInput("operand4"), optionalInput("operand5"), {"int[]", "program"}, {"bool", "contiguous"}},
+         1, 2},
+        {OpKind::Softmax, "softmax", {input("input"), {"int", "dim"}, {"bool", "log"}}, 1, 2},
+        {OpKind::Reduce, "reduce", {input("input"), {"int", "kind"}, {"int[]", "dims"}, {"bool", "keepdim"}}, 1, 2}})
+      all.push_back(std::move(schema));
     // clang-format on
+    return all;
   }();
   return table;
 }

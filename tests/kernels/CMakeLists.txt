@@ -18,8 +18,11 @@ target_link_libraries(jitquant_kernel_tests PRIVATE jitquant_kernels GTest::gtes
 jitquant_runtime_options(jitquant_kernel_tests)
 set_target_properties(jitquant_kernel_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
-# Many CPUs have AVX-512 VNNI but not AVX-VNNI. They can run that path with its dot product encoded their way.
-if(TARGET jitquant_path_avx2_vnni)
-  jitquant_path(jitquant_kernel_tests avx2_vnni_evex
-    $<TARGET_PROPERTY:jitquant_path_avx2_vnni,COMPILE_OPTIONS> -DJITQUANT_DOT_ENCODING="evex")
+# Many CPUs have AVX-512 VNNI but not AVX-VNNI. They can run those kernels with their dot product encoded their way.
+if(TARGET jitquant_isa_avx2_vnni)
+  jitquant_isa(jitquant_kernel_tests avx2_vnni_evex
+    $<TARGET_PROPERTY:jitquant_isa_avx2_vnni,COMPILE_OPTIONS> -DJITQUANT_DOT_ENCODING="evex")
+  # They also run the AMX microkernel on a software model of its instructions, whose accesses ASan sees.
+  jitquant_isa(jitquant_kernel_tests amx_model_base $<TARGET_PROPERTY:jitquant_isa_avx512,COMPILE_OPTIONS> -mavx512vnni
+    -DJITQUANT_AMX_KERNELS=amx_model -DJITQUANT_AMX_MODEL="${CMAKE_CURRENT_SOURCE_DIR}/amx_model.h")
 endif()

@@ -1,5 +1,6 @@
+#include "runtime/operators/conv.h"
+
 #include "reference.h"
-#include "runtime/convolution.h"
 
 namespace jitquant::runtime {
 namespace {
@@ -15,6 +16,18 @@ Extents placeIn(const Extents& extents, int64_t index) {
 struct Drawn {
   Geometry geometry;
   Extents extents{1, 1, 1};
+  PaddingMode paddingMode = PaddingMode::Zeros;
+
+  Image imageOf(Rows& input, int64_t images) const {
+    return {{Sizes{images, input.channels, extents[0], extents[1], extents[2]}, kAxes}, input.rows()};
+  }
+
+  // The input that a position of the padded axis stands for, or a negative number for zeros.
+  int64_t unpadded(int64_t position, int64_t size) const {
+    if (paddingMode == PaddingMode::Reflect) return size - 1 - std::abs(size - 1 - std::abs(position));
+    if (paddingMode == PaddingMode::Replicate) return std::clamp<int64_t>(position, 0, size - 1);
+    return paddingMode == PaddingMode::Circular ? (position + size) % size : position < size ? position : -1;
+  }
 };
 
 Drawn anyConvolution(Dice& dice, bool isDepthwise, bool transposed, int64_t groups) {
@@ -25,6 +38,7 @@ Drawn anyConvolution(Dice& dice, bool isDepthwise, bool transposed, int64_t grou
     geometry.inputChannels *= dice.oneIn(3) ? dice.among({8, 16, 32}) : dice.between(1, most);
     geometry.outputChannels *= dice.between(2, most);
   }
+  if (!transposed && dice.oneIn(3)) drawn.paddingMode = dice.any<PaddingMode>();
   const bool isUsual = dice.oneIn(2);
   const int64_t size = dice.among({1, 3, 3, 5}), stride = dice.among({1, 1, 2});
   for (int64_t axis = kAxes - geometry.dims; axis < kAxes; ++axis) {
@@ -39,6 +53,7 @@ Drawn anyConvolution(Dice& dice, bool isDepthwise, bool transposed, int64_t grou
                                                   : geometry.dims == 3 ? 3
                                                   : isDepthwise        ? 40
                                                                        : 12);
+    if (std::max(window.before, window.after) >= drawn.extents[axis]) drawn.paddingMode = PaddingMode::Zeros;
   }
   return drawn;
 }
@@ -64,9 +79,10 @@ Doubles convolved(const Drawn& drawn, int64_t images, const Floats& weight, cons
     int64_t reached = 0;
     for (int64_t axis = 0; axis < kAxes && reached >= 0; ++axis) {
       const Window& w = g.windows[axis];
-      const int64_t position =
-          placeIn(near, own)[axis] * w.stride + placeIn(window, tap)[axis] * w.dilation - w.before;
-      reached = position < 0 || position >= far[axis] ? -1 : reached * far[axis] + position;
+      const int64_t position = drawn.unpadded(
+          placeIn(near, own)[axis] * w.stride + placeIn(window, tap)[axis] * w.dilation - w.before,
+          far[axis]);
+      reached = position < 0 ? -1 : reached * far[axis] + position;
     }
     if (reached < 0) continue;
     double* sums = &result[(image * volumeOf(outputs) + (g.transposed ? reached : own)) * g.outputChannels];
@@ -111,32 +127,34 @@ struct PackedConvolution {
   Floats channels;
 };
 
-void tryConvolution(const Kernels& kernels, Dice& dice, const Drawn& drawn, bool hasLevels) {
+void tryConvolution(const Kernels& kernels, Dice& dice, const Drawn& drawn, bool isQuantized,
+                    bool takesFloats = false) {
   const Geometry& g = drawn.geometry;
   const int64_t images = dice.between(1, 2), taps = g.windows[0].size * g.windows[1].size * g.windows[2].size;
-  Rows input(dice, images * volumeOf(drawn.extents), g.inputChannels, hasLevels);
+  Rows input(dice, images * volumeOf(drawn.extents), g.inputChannels, isQuantized, 0.02F,
+             dice.among({0, 0, 5}));
   const Floats weight = exactWeights(dice, g.outputChannels * g.inputChannels / g.groups * taps),
                bias = dice.reals(g.outputChannels);
-  const float scale = (hasLevels ? 1e-3F : 0.05F) / std::sqrt(static_cast<float>(g.gemmK()));
+  const float scale = (isQuantized ? 1e-3F : 0.05F) / std::sqrt(static_cast<float>(g.gemmK()));
   const PackedConvolution layer(g, weight, scale, bias, input.zeroPoints);
-  const bool hasGains = !hasLevels && dice.oneIn(2);
+  const bool hasGains = !isQuantized && !takesFloats && dice.oneIn(2);
   const Floats gains = dice.reals(g.inputChannels, hasGains ? 0.2F : 1, 1);
   Doubles exact = convolved(drawn, images, weight, [&](int64_t pixel, int64_t c) {
-    return input.at(pixel, c) * (hasLevels ? 1.0 / input.scales[c] : gains[c]);
+    return input.at(pixel, c) * (isQuantized ? 1.0 / input.scales[c] : gains[c]);
   });
   for (size_t i = 0; i < exact.size(); ++i) exact[i] = exact[i] * scale + bias[i % bias.size()];
   expectThroughEpilogue(
       dice, exact, volumeOf(outputExtents(g, drawn.extents)), g.outputChannels,
-      [&](const Epilogue& epilogue, const Threads& threads) {
-        convolve({g, input.source(), images, drawn.extents, layer.packed.data(), layer.channels.data(),
-                  epilogue, 8, hasGains ? gains.data() : nullptr},
-                 kernels, threads);
+      [&](const Epilogue& epilogue, const ThreadPool& threads) {
+        Conv({g, layer.packed.data(), layer.channels.data(), WeightType::Int8, takesFloats, input.qparams(),
+              hasGains ? gains.data() : nullptr, drawn.paddingMode})
+            .run(drawn.imageOf(input, images), epilogue, {kernels, threads});
       },
-      hasLevels ? 0 : 0.02);
+      isQuantized || takesFloats ? 0 : 0.02);
 }
 
 TEST(Convolution, WithFloatWeights) {
-  onEveryPath(80, [](const Kernels& kernels, Dice& dice) {
+  onEveryIsa(80, [](const Kernels& kernels, Dice& dice) {
     const Drawn drawn = anyConvolution(dice, false, dice.oneIn(4), 1);
     const Geometry& g = drawn.geometry;
     const int64_t columns = g.phases() * g.outputChannels,
@@ -155,40 +173,49 @@ TEST(Convolution, WithFloatWeights) {
         convolved(drawn, 1, weight, [&](int64_t pixel, int64_t c) { return input.at(pixel, c); });
     expectThroughEpilogue(
         dice, exact, volumeOf(outputExtents(g, drawn.extents)), g.outputChannels,
-        [&](const Epilogue& epilogue, const Threads& threads) {
-          convolve({g, input.source(), 1, drawn.extents, packed.data(), channels.data(), epilogue, 32},
-                   kernels, threads);
+        [&](const Epilogue& epilogue, const ThreadPool& threads) {
+          Conv({g, packed.data(), channels.data(), WeightType::Float32, true, {}, nullptr, drawn.paddingMode})
+              .run(drawn.imageOf(input, 1), epilogue, {kernels, threads});
         });
   });
 }
 
 TEST(Convolution, Dense) {
-  onEveryPath(200, [](const Kernels& kernels, Dice& dice) {
+  onEveryIsa(200, [](const Kernels& kernels, Dice& dice) {
     tryConvolution(kernels, dice, anyConvolution(dice, false, false, 1), true);
   });
 }
 
 TEST(Convolution, Grouped) {
-  onEveryPath(60, [](const Kernels& kernels, Dice& dice) {
+  onEveryIsa(60, [](const Kernels& kernels, Dice& dice) {
     tryConvolution(kernels, dice, anyConvolution(dice, false, false, dice.between(2, 6)), true);
   });
 }
 
 TEST(Convolution, Depthwise) {
-  onEveryPath(200, [](const Kernels& kernels, Dice& dice) {
+  onEveryIsa(200, [](const Kernels& kernels, Dice& dice) {
     tryConvolution(kernels, dice,
                    anyConvolution(dice, true, false, dice.between(2, dice.oneIn(4) ? 150 : 40)), true);
   });
 }
 
 TEST(Convolution, Transposed) {
-  onEveryPath(80, [](const Kernels& kernels, Dice& dice) {
+  onEveryIsa(80, [](const Kernels& kernels, Dice& dice) {
     tryConvolution(kernels, dice, anyConvolution(dice, false, true, dice.among({1, 1, 2, 3})), true);
   });
 }
 
+TEST(Convolution, WeightOnly) {
+  onEveryIsa(60, [](const Kernels& kernels, Dice& dice) {
+    const bool isDepthwise = dice.oneIn(3);
+    const Drawn drawn =
+        anyConvolution(dice, isDepthwise, !isDepthwise && dice.oneIn(4), dice.between(1 + isDepthwise, 3));
+    tryConvolution(kernels, dice, drawn, false, true);
+  });
+}
+
 TEST(Convolution, WithARangeForEachWindow) {
-  onEveryPath(40, [](const Kernels& kernels, Dice& dice) {
+  onEveryIsa(40, [](const Kernels& kernels, Dice& dice) {
     tryConvolution(kernels, dice, anyConvolution(dice, false, false, 1), false);
   });
 }

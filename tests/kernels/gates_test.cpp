@@ -1,11 +1,10 @@
-#include "runtime/recurrence.h"
 #include "support.h"
 
 namespace jitquant::runtime {
 namespace {
 
 TEST(Gates, StepEachKindOfCell) {
-  onEveryPath(60, [](const Kernels& kernels, Dice& dice) {
+  onEveryIsa(60, [](const Kernels& kernels, Dice& dice) {
     const auto cell = dice.any<Cell>();
     const int64_t rows = dice.between(1, 4), width = dice.between(1, 70), gates = gatesOf(cell) * width;
     const float reach = dice.oneIn(4) ? 200 : 3;
@@ -25,7 +24,8 @@ TEST(Gates, StepEachKindOfCell) {
         nextHidden.push_back(cell == Cell::Tanh ? std::tanh(sum(0)) : std::max(0.0, sum(0)));
       }
     }
-    kernels.gates({cell, rows, width, x.data(), h.data(), hidden.data(), memory.data()});
+    runKernel(kernels.gates, {cell, rows, width, x.data(), h.data(), hidden.data(), memory.data()},
+              threadsOf(1));
     expectNear(nextHidden, hidden, 1e-4);
     expectNear(nextMemory, memory, 1e-4);
   });

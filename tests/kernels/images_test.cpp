@@ -1,34 +1,38 @@
 #include "reference.h"
-#include "runtime/resampling.h"
+#include "runtime/operators/norm.h"
+#include "runtime/operators/taps.h"
 
 namespace jitquant::runtime {
 namespace {
 
 TEST(Elementwise, AppliesItsEpilogue) {
-  onEveryPath(200, [](const Kernels& kernels, Dice& dice) {
+  onEveryIsa(200, [](const Kernels& kernels, Dice& dice) {
     const int64_t images = dice.between(1, 3), pixels = dice.between(1, 200),
                   channels = dice.between(1, dice.oneIn(3) ? 4 : 70);
     Rows input(dice, images * pixels, channels, dice.oneIn(2), dice.oneIn(8) ? 50 : 0.05F);
-    const bool isPlanar = !input.grid().scales && dice.oneIn(2);
+    const bool isNchw = !input.qparams().scales && dice.oneIn(2);
+    const Dim dims[] = {{pixels, 1}, {images, channels * pixels}};
+    const InputRows nchw{input.data(), 1, {}, pixels, dims, 2};
     Doubles exact;
     for (int64_t row = 0; row < images * pixels; ++row) {
       for (int64_t c = 0; c < channels; ++c)
-        exact.push_back(isPlanar ? input.floats[(row / pixels * channels + c) * pixels + row % pixels]
-                                 : input.at(row, c));
+        exact.push_back(isNchw ? input.floats[(row / pixels * channels + c) * pixels + row % pixels]
+                               : input.at(row, c));
     }
     expectThroughEpilogue(
-        dice, exact, pixels, channels, [&](const Epilogue& epilogue, const Threads& threads) {
-          kernels.elementwise({input.source(), images, pixels, channels, isPlanar, false, epilogue}, threads);
+        dice, exact, pixels, channels, [&](const Epilogue& epilogue, const ThreadPool& threads) {
+          runKernel(kernels.elementwise,
+                    {isNchw ? nchw : input.rows(), images, pixels, channels, false, epilogue}, threads);
         });
   });
 }
 
 TEST(Elementwise, KeepsNanInFloats) {
-  onEveryPath(40, [](const Kernels& kernels, Dice& dice) {
+  onEveryIsa(40, [](const Kernels& kernels, Dice& dice) {
     const Floats input{NAN, 1e30F, -1e30F, 0};
     Floats got(input.size());
     const Epilogue epilogue{dice.any<Activation>(), 0.25F, 6, Combine::None, {}, {got.data(), 4}};
-    kernels.elementwise({{input.data(), 4}, 1, 1, 4, false, false, epilogue}, threadsOf(1));
+    runKernel(kernels.elementwise, {{input.data(), 4}, 1, 1, 4, false, epilogue}, threadsOf(1));
     EXPECT_TRUE(std::isnan(got[0]));
     for (const int i : {1, 2, 3}) {
       const double want = activated(epilogue, input[i]);
@@ -38,28 +42,28 @@ TEST(Elementwise, KeepsNanInFloats) {
 }
 
 TEST(Elementwise, MultipliesByAGateForEachImage) {
-  onEveryPath(60, [](const Kernels& kernels, Dice& dice) {
+  onEveryIsa(60, [](const Kernels& kernels, Dice& dice) {
     const int64_t images = dice.between(1, 3), pixels = dice.between(1, 200), channels = dice.between(1, 150);
     Rows input(dice, images * pixels, channels, dice.oneIn(2)), gates(dice, images, channels, dice.oneIn(2)),
-        target(dice, images * pixels, channels, dice.oneIn(2));
+        output(dice, images * pixels, channels, dice.oneIn(2));
     const Epilogue epilogue{.combine = Combine::Multiply,
-                            .other = gates.source(),
-                            .target = {target.data(), channels, target.grid()}};
-    kernels.elementwise({input.source(), images, pixels, channels, false, true, epilogue}, threadsOf(3));
+                            .other = gates.rows(),
+                            .output = {output.data(), channels, output.qparams()}};
+    runKernel(kernels.elementwise, {input.rows(), images, pixels, channels, true, epilogue}, threadsOf(3));
     for (int64_t i = 0; i < images * pixels * channels; ++i) {
       const int64_t row = i / channels, c = i % channels;
-      const double step = target.grid().scales ? target.scales[c] : 0,
+      const double step = output.qparams().scales ? output.scales[c] : 0,
                    want = input.at(row, c) * gates.at(row / pixels, c);
       ASSERT_NEAR(step == 0
                       ? want
-                      : std::clamp(want, -target.zeroPoints[c] * step, (255 - target.zeroPoints[c]) * step),
-                  target.at(row, c), step / 2 + 1e-4);
+                      : std::clamp(want, -output.zeroPoints[c] * step, (255 - output.zeroPoints[c]) * step),
+                  output.at(row, c), step / 2 + 1e-4);
     }
   });
 }
 
 TEST(GroupNorm, StandardizesEachGroupOfEachImage) {
-  onEveryPath(80, [](const Kernels& kernels, Dice& dice) {
+  onEveryIsa(80, [](const Kernels& kernels, Dice& dice) {
     const int64_t images = dice.between(1, 3), pixels = dice.between(1, 150), groups = dice.between(1, 20),
                   width = dice.between(1, dice.oneIn(4) ? 40 : 5), channels = groups * width;
     Rows input(dice, images * pixels, channels, dice.oneIn(2));
@@ -79,44 +83,41 @@ TEST(GroupNorm, StandardizesEachGroupOfEachImage) {
         exact[row * channels + c] = (input.at(row, c) - mean) / std::sqrt(variance) * gains[c] + offsets[c];
       });
     }
-    expectThroughEpilogue(dice, exact, pixels, channels,
-                          [&](const Epilogue& epilogue, const Threads& threads) {
-                            kernels.groupNorm({input.source(),
-                                               images,
-                                               pixels,
-                                               channels,
-                                               groups,
-                                               {Norm::Layer, 0.1F, gains.data(), offsets.data()},
-                                               epilogue},
-                                              threads);
-                          });
+    expectThroughEpilogue(
+        dice, exact, pixels, channels, [&](const Epilogue& epilogue, const ThreadPool& threads) {
+          const Image image{{Sizes{images, channels, pixels}, 1}, input.rows()};
+          const GroupNorm norm(image, groups, {Norm::Layer, 0.1F, gains.data(), offsets.data()},
+                               {kernels, threads});
+          norm.prepare(image, epilogue, {kernels, threads}).run(threads);
+        });
   });
 }
 
-TEST(Resample, PicksLevelsThatKeepTheirGrid) {
-  onEveryPath(20, [](const Kernels& kernels, Dice& dice) {
+TEST(Resample, PicksValuesThatKeepTheirQParams) {
+  onEveryIsa(20, [](const Kernels& kernels, Dice& dice) {
     const int64_t channels = dice.between(1, 150), outputs = dice.between(1, 90);
     Rows input(dice, 2 * outputs, channels, true);
     Bytes got(outputs * channels);
     const AxisTaps one = AxisTaps::resize(Resampling::Nearest, 1, 1),
                    pairs = AxisTaps::pool(Resampling::Max, 2 * outputs, {2, 2}, false);
-    kernels.resample({input.source(),
-                      1,
-                      channels,
-                      {one.taps(), one.taps(), pairs.taps()},
-                      true,
-                      {.target = {got.data(), channels, input.grid()}}},
-                     threadsOf(3));
+    runKernel(kernels.resample,
+              {input.rows(),
+               1,
+               channels,
+               {one.taps(), one.taps(), pairs.taps()},
+               true,
+               {.output = {got.data(), channels, input.qparams()}}},
+              threadsOf(3));
     for (int64_t i = 0; i < outputs * channels; ++i) {
       const int64_t first = i + i / channels * channels;
-      ASSERT_EQ(got[i], std::max(input.levels[first], input.levels[first + channels]));
+      ASSERT_EQ(got[i], std::max(input.values[first], input.values[first + channels]));
     }
   });
 }
 
 // Which inputs an output reads is tested against torch's ops, in tests/python/native.
 TEST(Resample, ReducesWhatTheTapsName) {
-  onEveryPath(200, [](const Kernels& kernels, Dice& dice) {
+  onEveryIsa(200, [](const Kernels& kernels, Dice& dice) {
     const auto kind = dice.any<Resampling>();
     const int64_t images = dice.between(1, 2), channels = dice.between(1, dice.oneIn(3) ? 150 : 20);
     const bool isGlobal = kind == Resampling::Adaptive && dice.oneIn(2);
@@ -152,9 +153,9 @@ TEST(Resample, ReducesWhatTheTapsName) {
       }
     }
     expectThroughEpilogue(
-        dice, exact, pixels, channels, [&](const Epilogue& epilogue, const Threads& threads) {
-          kernels.resample({input.source(), images, channels, {z, y, x}, kind == Resampling::Max, epilogue},
-                           threads);
+        dice, exact, pixels, channels, [&](const Epilogue& epilogue, const ThreadPool& threads) {
+          runKernel(kernels.resample,
+                    {input.rows(), images, channels, {z, y, x}, kind == Resampling::Max, epilogue}, threads);
         });
   });
 }

@@ -11,17 +11,17 @@ struct Layer {
     packMatrix(original.data(), outputs, depth, WeightType(bits),
                {packed.data(), &channels[kScaleRow * outputs], &channels[kSumRow * outputs]});
     std::ranges::copy(dice.reals(outputs), &channels[kBiasRow * outputs]);
-    levels = unpacked(packed.data(), outputs, depth, bits);
-    weights = {packed.data(), bits, outputs, depth, channels.data(), outputs};
+    values = unpacked(packed.data(), outputs, depth, bits);
+    weights = {packed.data(), WeightType(bits), outputs, depth, channels.data(), outputs};
   }
 
   Doubles times(const Doubles& input) const {
     Doubles result;
-    for (size_t first = 0; first < input.size(); first += weights.depth) {
-      for (int64_t n = 0; n < weights.outputs; ++n) {
-        const double* own = &levels[n * weights.depth];
-        result.push_back(std::inner_product(own, own + weights.depth, &input[first], 0.0) * channels[n] +
-                         channels[kBiasRow * weights.outputs + n]);
+    for (size_t first = 0; first < input.size(); first += weights.k) {
+      for (int64_t n = 0; n < weights.n; ++n) {
+        const double* own = &values[n * weights.k];
+        result.push_back(std::inner_product(own, own + weights.k, &input[first], 0.0) * channels[n] +
+                         channels[kBiasRow * weights.n + n]);
       }
     }
     return result;
@@ -30,7 +30,7 @@ struct Layer {
   Floats original;
   Bytes packed;
   Floats channels;
-  Doubles levels;
+  Doubles values;
   Weights weights;
 };
 
@@ -43,14 +43,14 @@ int64_t anyRowCount(Dice& dice) {
   return dice.oneIn(3) ? 1 : dice.oneIn(5) ? dice.between(60, 150) : dice.between(2, 30);
 }
 
-// Each row spans the 256 levels of a grid of its own, so that rounding loses nothing.
+// Each row spans the 256 values of qparams of its own, so that quantizing loses nothing.
 Floats roundRows(Dice& dice, int64_t rows, int64_t width) {
   Floats values;
   for (int64_t row = 0; row < rows; ++row) {
-    Bytes levels = dice.levels(width);
-    levels.front() = 0, levels.back() = 255;
+    Bytes quantized = dice.values(width);
+    quantized.front() = 0, quantized.back() = 255;
     const float step = dice.real(0.001F, 0.004F), zeroPoint = static_cast<float>(dice.between(0, 255));
-    for (const float level : levels) values.push_back((level - zeroPoint) * step);
+    for (const float value : quantized) values.push_back((value - zeroPoint) * step);
   }
   return values;
 }
@@ -59,8 +59,8 @@ TEST(Packing, StaysNearTheWeights) {
   for (int seed = 0; seed < 100; ++seed) {
     Dice dice(seed);
     const Layer layer = anyLayer(dice, seed % 2 ? 4 : 8);
-    for (size_t i = 0; i < layer.levels.size(); ++i)
-      ASSERT_NEAR(layer.levels[i] * layer.channels[i / layer.weights.depth], layer.original[i],
+    for (size_t i = 0; i < layer.values.size(); ++i)
+      ASSERT_NEAR(layer.values[i] * layer.channels[i / layer.weights.k], layer.original[i],
                   seed % 2 ? 0.15 : 0.05);
   }
 }
@@ -73,11 +73,11 @@ TEST(Packing, CancelsErrorsOverTheTapsAndLeavesSumsOf16BitsTheirRoom) {
     Bytes packed(packedBytes(1, depth, WeightType::Int8));
     float scale, sum;
     packMatrix(weights.data(), 1, depth, WeightType::Int8, {packed.data(), &scale, &sum}, taps);
-    const Doubles levels = unpacked(packed.data(), 1, depth, 8);
+    const Doubles values = unpacked(packed.data(), 1, depth, 8);
     Doubles errors(channels), positive(depth), negative(depth);
     for (int64_t i = 0; i < depth; ++i) {
-      errors[i % channels] += levels[i] - weights[i] / scale;
-      (levels[i] > 0 ? positive : negative)[i / 8 * 8 + i % 4 / 2 * 2] += levels[i];
+      errors[i % channels] += values[i] - weights[i] / scale;
+      (values[i] > 0 ? positive : negative)[i / 8 * 8 + i % 4 / 2 * 2] += values[i];
     }
     EXPECT_LE(largestOf(errors), 1.5);
     EXPECT_LE(std::max(largestOf(positive), largestOf(negative)), 128);
@@ -94,70 +94,89 @@ TEST(Packing, RefusesWeightsThatAreNotFinite) {
 }
 
 TEST(Linear, WithARangeForEachRow) {
-  onEveryPath(200, [](const Kernels& kernels, Dice& dice) {
+  onEveryIsa(200, [](const Kernels& kernels, Dice& dice) {
     const Layer layer = anyLayer(dice, dice.among({4, 8}));
-    const int64_t rows = anyRowCount(dice), width = layer.weights.depth;
+    const int64_t rows = anyRowCount(dice), width = layer.weights.k;
     const Floats input = roundRows(dice, rows, width);
     const bool backwards = dice.oneIn(2);
-    expectThroughEpilogue(dice, layer.times({input.begin(), input.end()}), 1, layer.weights.outputs,
-                          [&](const Epilogue& epilogue, const Threads& threads) {
-                            kernels.linear({.input = {input.data(), width},
-                                            .rows = rows,
-                                            .weights = layer.weights,
-                                            .epilogue = epilogue,
-                                            .backwards = backwards},
-                                           threads);
+    expectThroughEpilogue(dice, layer.times({input.begin(), input.end()}), 1, layer.weights.n,
+                          [&](const Epilogue& epilogue, const ThreadPool& threads) {
+                            runKernel(kernels.linear,
+                                      {.input = {input.data(), width},
+                                       .rows = rows,
+                                       .weights = layer.weights,
+                                       .epilogue = epilogue,
+                                       .backwards = backwards},
+                                      threads);
                           });
   });
 }
 
-TEST(Linear, OnAGrid) {
-  onEveryPath(150, [](const Kernels& kernels, Dice& dice) {
+TEST(Linear, WeightOnly) {
+  onEveryIsa(60, [](const Kernels& kernels, Dice& dice) {
     Layer layer = anyLayer(dice, 8);
-    const int64_t rows = anyRowCount(dice), width = layer.weights.depth, outputs = layer.weights.outputs;
+    layer.weights.takesFloats = true;
+    const int64_t rows = anyRowCount(dice), width = layer.weights.k;
+    const Floats input = dice.reals(rows * width);
+    expectThroughEpilogue(
+        dice, layer.times({input.begin(), input.end()}), 1, layer.weights.n,
+        [&](const Epilogue& epilogue, const ThreadPool& threads) {
+          runKernel(
+              kernels.linear,
+              {.input = {input.data(), width}, .rows = rows, .weights = layer.weights, .epilogue = epilogue},
+              threads);
+        });
+  });
+}
+
+TEST(Linear, WithStaticQParams) {
+  onEveryIsa(150, [](const Kernels& kernels, Dice& dice) {
+    Layer layer = anyLayer(dice, 8);
+    const int64_t rows = anyRowCount(dice), width = layer.weights.k, outputs = layer.weights.n;
     Rows input(dice, rows, width, true);
     Floats floats;
     Doubles steps;  // a grid's scales are part of the weights
     for (int64_t i = 0; i < rows * width; ++i) {
       floats.push_back(static_cast<float>(input.at(i / width, i % width)));
-      steps.push_back(input.levels[i] - double{input.zeroPoints[i % width]});
+      steps.push_back(input.values[i] - double{input.zeroPoints[i % width]});
     }
     for (int64_t n = 0; n < outputs; ++n) {
       layer.channels[n] /= 500;
       layer.channels[kShiftRow * outputs + n] = static_cast<float>(std::inner_product(
-          input.zeroPoints.begin(), input.zeroPoints.end(), &layer.levels[n * width], 0.0));
+          input.zeroPoints.begin(), input.zeroPoints.end(), &layer.values[n * width], 0.0));
     }
-    const Source source = dice.oneIn(2) ? input.source() : Source{floats.data(), width};
+    const InputRows source = dice.oneIn(2) ? input.rows() : InputRows{floats.data(), width};
     expectThroughEpilogue(dice, layer.times(steps), 1, outputs,
-                          [&](const Epilogue& epilogue, const Threads& threads) {
-                            kernels.linear({.input = source,
-                                            .rows = rows,
-                                            .grid = input.grid(),
-                                            .weights = layer.weights,
-                                            .epilogue = epilogue},
-                                           threads);
+                          [&](const Epilogue& epilogue, const ThreadPool& threads) {
+                            runKernel(kernels.linear,
+                                      {.input = source,
+                                       .rows = rows,
+                                       .qparams = input.qparams(),
+                                       .weights = layer.weights,
+                                       .epilogue = epilogue},
+                                      threads);
                           });
   });
 }
 
 Floats product(const Kernels& kernels, const Layer& layer, const Floats& input,
                const Normalization& norm = {}) {
-  const int64_t width = layer.weights.depth, outputs = layer.weights.outputs,
-                rows = std::ssize(input) / width;
+  const int64_t width = layer.weights.k, outputs = layer.weights.n, rows = std::ssize(input) / width;
   Floats result(rows * outputs);
-  kernels.linear({.input = {input.data(), width},
-                  .rows = rows,
-                  .norm = norm,
-                  .weights = layer.weights,
-                  .epilogue = {.target = {result.data(), outputs}}},
-                 threadsOf(1));
+  runKernel(kernels.linear,
+            {.input = {input.data(), width},
+             .rows = rows,
+             .norm = norm,
+             .weights = layer.weights,
+             .epilogue = {.output = {result.data(), outputs}}},
+            threadsOf(1));
   return result;
 }
 
 TEST(Linear, KeepsEachRowToItself) {
-  onEveryPath(40, [](const Kernels& kernels, Dice& dice) {
+  onEveryIsa(40, [](const Kernels& kernels, Dice& dice) {
     const Layer layer = anyLayer(dice, dice.among({4, 8}));
-    const int64_t rows = dice.between(3, 20), width = layer.weights.depth, outputs = layer.weights.outputs;
+    const int64_t rows = dice.between(3, 20), width = layer.weights.k, outputs = layer.weights.n;
     Floats input = dice.reals(rows * width);
     input[dice.between(0, width - 1)] = dice.oneIn(2) ? NAN : INFINITY;
     input[width] = 1e30F;
@@ -169,7 +188,7 @@ TEST(Linear, KeepsEachRowToItself) {
 }
 
 TEST(Linear, DoesNotOverflowAtItsGreatestDepth) {
-  onEveryPath(1, [](const Kernels& kernels, Dice& dice) {
+  onEveryIsa(1, [](const Kernels& kernels, Dice& dice) {
     Layer layer(dice, 1, kMaxK, 8);
     const Floats ones(kMaxK, 1);
     packMatrix(ones.data(), 1, kMaxK, WeightType::Int8,
@@ -179,9 +198,9 @@ TEST(Linear, DoesNotOverflowAtItsGreatestDepth) {
 }
 
 TEST(Norm, AloneAndBeforeALayer) {
-  onEveryPath(60, [](const Kernels& kernels, Dice& dice) {
+  onEveryIsa(60, [](const Kernels& kernels, Dice& dice) {
     const Layer layer = anyLayer(dice, 8);
-    const int64_t rows = anyRowCount(dice), width = layer.weights.depth;
+    const int64_t rows = anyRowCount(dice), width = layer.weights.k;
     const Floats input = dice.reals(rows * width, dice.oneIn(2) ? -9 : 5, 9), gains = dice.reals(width),
                  offsets = dice.reals(width);
     const Normalization norm{dice.any<Norm>(), 1e-3F, gains.data(), offsets.data()};
@@ -195,7 +214,8 @@ TEST(Norm, AloneAndBeforeALayer) {
       for (int64_t i = 0; i < width; ++i) want.push_back((row[i] - mean) / spread * gains[i] + offsets[i]);
     }
     Floats got(input.size());
-    kernels.norm({input.data(), got.data(), rows, width, norm}, threadsOf(3));
+    runKernel(kernels.norm, {{input.data(), width}, rows, width, norm, {.output = {got.data(), width}}},
+              threadsOf(3));
     expectNear(want, got, 1e-4);
     EXPECT_EQ(product(kernels, layer, input, norm), product(kernels, layer, got));
   });

@@ -1,4 +1,4 @@
-// Plain versions of what several kernels share: grids, packed weights and the epilogue.
+// Plain versions of what several kernels share: qparams, packed weights and the epilogue.
 #pragma once
 
 #include <bit>
@@ -10,32 +10,31 @@
 
 namespace jitquant::runtime {
 
-// Rows of channels, as floats or as levels.
+// Rows of channels, as floats or as quantized values, with `gap` elements between them.
 struct Rows {
-  Rows(Dice& dice, int64_t rows, int64_t channels, bool hasLevels, float step = 0.02F) : channels(channels) {
-    if (hasLevels) {
-      levels = dice.levels(rows * channels);
+  Rows(Dice& dice, int64_t rows, int64_t channels, bool isQuantized, float step = 0.02F, int64_t gap = 0)
+      : channels(channels), stride(channels + gap) {
+    if (isQuantized) {
+      values = dice.values(rows * stride - gap);
       scales = dice.reals(channels, step / 2, step);
       for (int64_t c = 0; c < channels; ++c) zeroPoints.push_back(static_cast<float>(dice.between(0, 255)));
     } else {
-      floats = dice.reals(rows * channels, -100 * step, 100 * step);
+      floats = dice.reals(rows * stride - gap, -100 * step, 100 * step);
     }
   }
 
-  ChannelGrid grid() const {
-    return scales.empty() ? ChannelGrid() : ChannelGrid{scales.data(), zeroPoints.data()};
-  }
-  void* data() { return scales.empty() ? static_cast<void*>(floats.data()) : levels.data(); }
-  Source source() { return {data(), channels, grid()}; }
+  QParams qparams() const { return scales.empty() ? QParams() : QParams{scales.data(), zeroPoints.data()}; }
+  void* data() { return scales.empty() ? static_cast<void*>(floats.data()) : values.data(); }
+  InputRows rows() { return {data(), stride, qparams()}; }
 
   double at(int64_t row, int64_t c) const {
-    const int64_t i = row * channels + c;
-    return scales.empty() ? floats[i] : (levels[i] - double{zeroPoints[c]}) * scales[c];
+    const int64_t i = row * stride + c;
+    return scales.empty() ? floats[i] : (values[i] - double{zeroPoints[c]}) * scales[c];
   }
 
-  int64_t channels;
+  int64_t channels, stride;
   Floats floats, scales, zeroPoints;
-  Bytes levels;
+  Bytes values;
 };
 
 // The weights that a packed matrix stands for, in units of each output's scale. Follows
@@ -86,27 +85,37 @@ inline double activated(const Epilogue& epilogue, double x) {
   }
 }
 
-// Draws an epilogue, has `run` fill its target, and compares that with the epilogue of `exact`, which is
+// Draws an epilogue, has `run` fill its output, and compares that with the epilogue of `exact`, which is
 // [images][pixels][channels]. The result must not depend on the number of threads.
 inline void expectThroughEpilogue(Dice& dice, const Doubles& exact, int64_t pixels, int64_t channels,
-                                  const std::function<void(const Epilogue&, const Threads&)>& run,
+                                  const std::function<void(const Epilogue&, const ThreadPool&)>& run,
                                   double slack = 0) {
   const int64_t rows = std::ssize(exact) / channels;
-  Rows other(dice, rows, channels, dice.oneIn(2)), target(dice, rows, channels, dice.oneIn(2), 0.05F);
-  const bool hasLevels = target.grid().scales, isPlanar = !hasLevels && dice.oneIn(3);
+  Rows other(dice, rows, channels, dice.oneIn(2)), output(dice, rows, channels, dice.oneIn(2), 0.05F);
+  const bool isQuantized = output.qparams().scales, isNchw = !isQuantized && dice.oneIn(3);
+  // At times with the program max(x, operand) * constant, whose operand lies transposed.
+  const Floats constants = dice.reals(channels), operand = dice.reals(rows * channels, -2, 0);
+  const Step steps[] = {{{Opcode::Operand, {0}}, 0},
+                        {{Opcode::Operand, {1}}, 1},
+                        {{Opcode::Maximum, {0, 1}}, 2},
+                        {{Opcode::Channel, {0}}, 0},
+                        {{Opcode::Multiply, {2, 0}}, 1}};
+  const ProgramParams program{
+      steps, std::ssize(steps), 3, constants.data(), channels, {{}, {operand.data(), 1, {}, rows}}};
   const Epilogue epilogue{
       dice.oneIn(2) ? dice.any<Activation>() : static_cast<Activation>(dice.between(0, 1)),
       dice.real(-1, 0.2F),
       dice.real(0.5F, 6),
       dice.oneIn(2) ? dice.any<Combine>() : Combine::None,
-      other.source(),
-      {target.data(), channels, target.grid(), isPlanar ? pixels : 0}};
+      other.rows(),
+      {output.data(), channels, output.qparams(), isNchw ? pixels : 0},
+      dice.oneIn(4) ? &program : nullptr};
   run(epilogue, threadsOf(3));
-  const Rows shared = target;
-  std::ranges::fill(target.floats, 0);
-  std::ranges::fill(target.levels, 0);
+  const Rows shared = output;
+  std::ranges::fill(output.floats, 0);
+  std::ranges::fill(output.values, 0);
   run(epilogue, threadsOf(1));
-  ASSERT_TRUE(shared.floats == target.floats && shared.levels == target.levels) << "the threads matter";
+  ASSERT_TRUE(shared.floats == output.floats && shared.values == output.values) << "the threads matter";
 
   const double tolerance = 5e-4 * (1 + largestOf(exact)) + 5 * slack;
   for (int64_t row = 0; row < rows; ++row) {
@@ -117,11 +126,12 @@ inline void expectThroughEpilogue(Dice& dice, const Doubles& exact, int64_t pixe
       want = epilogue.combine == Combine::AddAfter   ? want + y
              : epilogue.combine == Combine::Multiply ? want * y
                                                      : want;
-      const double step = hasLevels ? target.scales[c] : 0;
-      if (hasLevels)
-        want = std::clamp(want, -target.zeroPoints[c] * step, (255 - target.zeroPoints[c]) * step);
+      if (epilogue.program) want = std::max<double>(want, operand[c * rows + row]) * constants[c];
+      const double step = isQuantized ? output.scales[c] : 0;
+      if (isQuantized)
+        want = std::clamp(want, -output.zeroPoints[c] * step, (255 - output.zeroPoints[c]) * step);
       const double got =
-          isPlanar ? target.floats[(row / pixels * channels + c) * pixels + row % pixels] : target.at(row, c);
+          isNchw ? output.floats[(row / pixels * channels + c) * pixels + row % pixels] : output.at(row, c);
       ASSERT_NEAR(want, got, tolerance + step / 2) << "at row " << row << ", channel " << c;
     }
   }

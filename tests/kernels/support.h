@@ -1,4 +1,4 @@
-// Seeded draws, and the paths and threads that each kernel is tried on.
+// Seeded draws, and the ISAs and threads that each kernel is tried on.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -9,7 +9,8 @@
 #include <random>
 #include <thread>
 
-#include "runtime/paths.h"
+#include "runtime/isa.h"
+#include "runtime/operators/launch.h"
 
 namespace jitquant::runtime {
 
@@ -46,7 +47,7 @@ class Dice {
   // At times all of one size and sign, which is the worst for sums of 16 bits.
   Floats weights(int64_t count) { return oneIn(5) ? Floats(count, oneIn(2) ? 1.F : -1.F) : reals(count); }
 
-  Bytes levels(int64_t count) {
+  Bytes values(int64_t count) {
     Bytes values(count, 255);
     if (!oneIn(5)) std::ranges::generate(values, [&] { return between(0, 255); });
     return values;
@@ -56,33 +57,35 @@ class Dice {
   std::mt19937_64 engine_;
 };
 
-inline Threads threadsOf(int64_t count) {
-  return {count, [](int64_t tasks, Threads::Body body, void* context) {
+inline ThreadPool threadsOf(int64_t count) {
+  return {count, [](int64_t tasks, ThreadPool::Body body, void* context) {
             std::vector<std::jthread> workers;
             for (int64_t task = 0; task < tasks; ++task) workers.emplace_back(body, task, task + 1, context);
           }};
 }
 
-extern const Kernels avx2_vnni_evex;
+extern const Kernels avx2_vnni_evex, amx_model;
 
-// The runtime's paths, and `avx2_vnni` as CMakeLists.txt builds it for CPUs with AVX-512 VNNI.
-inline std::vector<Path> testedPaths() {
-  std::vector<Path> paths = allPaths();
+// The runtime's ISAs, and two that CMakeLists.txt builds for any CPU with AVX-512 VNNI.
+inline std::vector<Isa> testedIsas() {
+  std::vector<Isa> isas = allIsas();
 #ifdef __x86_64__
-  const bool hasEvex = __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vl");
-  paths.push_back({"avx2_vnni_evex", &avx2_vnni_evex, hasEvex});
+  const auto hasAvx512Vnni = std::ranges::find(isas, "avx512_vnni", &Isa::name)->isUsable;
+  isas.push_back({"avx2_vnni_evex", &avx2_vnni_evex, hasAvx512Vnni});
+  isas.push_back({"amx_model", &amx_model, hasAvx512Vnni});
 #endif
-  return paths;
+  return isas;
 }
 
-// Calls `trial(kernels, dice)` with each seed, on each path that this CPU has.
+// Calls `trial(kernels, dice)` with each seed, on each ISA that this CPU has.
 template <typename Trial>
-void onEveryPath(int seeds, const Trial& trial) {
-  for (const Path& path : testedPaths()) {
-    for (int seed = 0; path.runsHere && seed < seeds && !testing::Test::HasFailure(); ++seed) {
-      SCOPED_TRACE(testing::Message() << path.name << ", seed " << seed);
+void onEveryIsa(int seeds, const Trial& trial) {
+  for (const Isa& isa : testedIsas()) {
+    if (!isa.isUsable()) continue;
+    for (int seed = 0; seed < seeds && !testing::Test::HasFailure(); ++seed) {
+      SCOPED_TRACE(testing::Message() << isa.name << ", seed " << seed);
       Dice dice(seed);
-      trial(*path.kernels, dice);
+      trial(*isa.kernels, dice);
     }
   }
 }

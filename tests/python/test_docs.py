@@ -44,15 +44,15 @@ def test_the_op_page_is_current():
 def test_the_format_page_has_the_schema_of_every_op():
     """A released schema never changes, so this fails only for a new op."""
     text = (ROOT / "docs" / "native-format.md").read_text()
-    epilogue = ", ".join(re.findall(r"^\| `((?:int|Tensor\?) \w+, .*?)` \|", text, re.MULTILINE))
-    lines = re.findall(r"^\w+\(.*\) -> .*", text, re.MULTILINE)
+    lines = re.findall(r"^[\w.]+\(.*\) -> .*", text, re.MULTILINE)
+    for name, table in re.findall(r"^`([A-Z]+)` stands for.*?\n\n(.*?)\n\n", text, re.MULTILINE | re.DOTALL):
+        arguments = ", ".join(re.findall(r"^\| `(.*?)` \|", table, re.MULTILINE))
+        lines = [line.replace(name, arguments) for line in lines]
     schemas = {
         str(schema) for schema in torch._C._jit_get_all_schemas() if schema.name.startswith("jitquant::")
     }
     # The quantizer has ops of its own, which record what calibration sees and are in no result.
-    assert {schema for schema in schemas if "(a!)" not in schema} == {
-        f"jitquant::{line.replace('EPILOGUE', epilogue)}" for line in lines
-    }
+    assert {schema for schema in schemas if "(a!)" not in schema} == {f"jitquant::{line}" for line in lines}
 
 
 def example(name, *arguments, stdin=""):

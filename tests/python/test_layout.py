@@ -12,8 +12,11 @@ CORE, PACKAGE = ROOT / "csrc", ROOT / "python" / "jitquant"
 FOLDERS = [
     "runtime",
     "runtime/vec",
+    "runtime/kernels/common",
+    "runtime/microkernels",
     "runtime/kernels",
-    "runtime/ops",
+    "runtime/operators",
+    "runtime/binding",
     "ir",
     "analysis",
     "ops",
@@ -75,4 +78,4 @@ def test_only_the_binding_of_the_runtime_knows_torch_and_only_its_stable_abi():
         for header in re.findall(r"#include <((?:torch|ATen|c10)/.*)>", path.read_text())
         if folder_of(path).startswith("runtime")
     }
-    assert includes == {("runtime/ops", "torch/csrc/stable")}
+    assert includes == {("runtime/binding", "torch/csrc/stable")}

@@ -14,7 +14,7 @@ constexpr int64_t kMostRowWindows = 8;
 constexpr int64_t kLeastOutputsOfRow = 256, kMostFloatTaps = 16;
 
 std::string formatOp() {
-  return c10::str("jitquant::needs_runtime_format_", runtime::kFormatVersion);
+  return c10::str("jitquant::needs_runtime_format_", 1);
 }
 
 bool hasRowKernel(Node* conv) {

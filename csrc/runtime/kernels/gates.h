@@ -1,41 +1,51 @@
-// What a recurrent cell does after its two products.
+// What a recurrent cell does after its two GEMMs.
 #pragma once
 
-#include "runtime/kernels/activations.h"
-#include "runtime/kernels/tasks.h"
+#include "runtime/kernels/common/activations.h"
+#include "runtime/kernels/common/schedule.h"
 
 namespace jitquant::runtime {
 namespace {
 
-inline void gates(const GatesJob& job) {
-  const int64_t width = job.width, stride = width * (job.cell == Cell::Lstm  ? 4
-                                                     : job.cell == Cell::Gru ? 3
-                                                                             : 1);
-  for (int64_t row = 0; row < job.rows; ++row) {
-    for (int64_t start = 0; start < width; start += kLanes) {
-      const int64_t count = width - start, at = row * width + start;
-      const auto part = [&](const float* sums, int64_t gate) {
-        return load(sums + row * stride + gate * width + start, count);
-      };
-      const auto gate = [&](int64_t which) {
-        return part(job.fromInput, which) + part(job.fromHidden, which);
-      };
-      Floats hidden;
-      if (job.cell == Cell::Lstm) {
-        const Floats memory =
-            fma(sigmoid(gate(1)), load(job.memory + at, count), sigmoid(gate(0)) * tanh(gate(2)));
-        store(job.memory + at, memory, count);
-        hidden = sigmoid(gate(3)) * tanh(memory);
-      } else if (job.cell == Cell::Gru) {
-        const Floats candidate = tanh(fma(sigmoid(gate(0)), part(job.fromHidden, 2), part(job.fromInput, 2)));
-        hidden = fma(sigmoid(gate(1)), load(job.hidden + at, count) - candidate, candidate);
-      } else {
-        hidden = job.cell == Cell::Tanh ? tanh(gate(0)) : max(Floats{}, gate(0));
+class GatesKernel {
+ public:
+  GatesKernel(const GatesParams& params, int64_t, Workspace&) : params_(params) {}
+
+  int64_t tasks() const { return params_.rows; }
+  int64_t work() const { return params_.rows * params_.width * gatesOf(params_.cell); }
+
+  void run(Range rows) const {
+    const auto [cell, unused, width, fromInput, fromHidden, hidden, memory] = params_;
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      for (int64_t start = 0; start < width; start += kLanes) {
+        const int64_t count = width - start, at = row * width + start,
+                      first = row * width * gatesOf(cell) + start;
+        const auto part = [&](const float* gates, int64_t gate) {
+          return load(gates + first + gate * params_.width, count);
+        };
+        const auto gate = [&](int64_t which) {
+          return part(params_.fromInput, which) + part(params_.fromHidden, which);
+        };
+        Floats next;
+        if (cell == Cell::Lstm) {
+          const Floats state =
+              fma(sigmoid(gate(1)), load(memory + at, count), sigmoid(gate(0)) * tanh(gate(2)));
+          store(memory + at, state, count);
+          next = sigmoid(gate(3)) * tanh(state);
+        } else if (cell == Cell::Gru) {
+          const Floats candidate = tanh(fma(sigmoid(gate(0)), part(fromHidden, 2), part(fromInput, 2)));
+          next = fma(sigmoid(gate(1)), load(hidden + at, count) - candidate, candidate);
+        } else {
+          next = cell == Cell::Tanh ? tanh(gate(0)) : max(Floats{}, gate(0));
+        }
+        store(hidden + at, next, count);
       }
-      store(job.hidden + at, hidden, count);
     }
   }
-}
+
+ private:
+  const GatesParams params_;
+};
 
 }  // namespace
 }  // namespace jitquant::runtime

@@ -5,15 +5,16 @@
 
 #include <cstdint>
 
+namespace jitquant::runtime {
 namespace {
 
 constexpr int kLanes = 8, kRegisters = 16;
 #ifdef __AVXVNNI__
-constexpr int kTileRows = 5, kTileVectors = 2;
+constexpr int kMR = 5, kNRVectors = 2;
 #else
-constexpr int kTileRows = 3, kTileVectors = 2;
+constexpr int kMR = 3, kNRVectors = 2;
 #endif
-constexpr int kLevelOffset = 0;
+constexpr int kActivationOffset = 0;
 
 using Floats = float __attribute__((vector_size(32)));
 using Ints = int32_t __attribute__((vector_size(32)));
@@ -22,12 +23,29 @@ inline Ints widen(const uint8_t* from) {
   return Ints(_mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))));
 }
 
-inline void narrow(uint8_t* to, Ints levels) {
+inline void narrow(uint8_t* to, Ints values) {
   const __m128i halves =
-      _mm_packs_epi32(_mm256_castsi256_si128(__m256i(levels)), _mm256_extracti128_si256(__m256i(levels), 1));
+      _mm_packs_epi32(_mm256_castsi256_si128(__m256i(values)), _mm256_extracti128_si256(__m256i(values), 1));
   _mm_storel_epi64(reinterpret_cast<__m128i*>(to), _mm_packus_epi16(halves, halves));
 }
 
+inline void narrow(uint8_t* to, const Ints (&values)[4]) {
+  const __m256i bytes = _mm256_packus_epi16(_mm256_packs_epi32(__m256i(values[0]), __m256i(values[1])),
+                                            _mm256_packs_epi32(__m256i(values[2]), __m256i(values[3])));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
+                      _mm256_permutevar8x32_epi32(bytes, __m256i(Ints{0, 4, 1, 5, 2, 6, 3, 7})));
+}
+
+inline void narrow(uint8_t* to, const Ints (&values)[2]) {
+  const __m256i halves = _mm256_packs_epi32(__m256i(values[0]), __m256i(values[1]));
+  const __m256i bytes =
+      _mm256_permutevar8x32_epi32(_mm256_packus_epi16(halves, halves), __m256i(Ints{0, 4, 1, 5}));
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_castsi256_si128(bytes));
+}
+
+inline Floats sqrt(Floats x) {
+  return _mm256_sqrt_ps(x);
+}
 inline Floats max(Floats a, Floats b) {
   return _mm256_max_ps(a, b);
 }
@@ -56,23 +74,24 @@ inline Floats zipHigh(Floats a, Floats b) {
 #ifndef JITQUANT_DOT_ENCODING
 #define JITQUANT_DOT_ENCODING "vex"
 #endif
-constexpr bool kDotsOnce = true;
+constexpr bool kHasDot4 = true;
 
-inline Ints dot(Ints sums, Ints levels, Ints weights) {
-  // With the intrinsic, g++ 12 copies each sum to another register and back.
-  asm("%{" JITQUANT_DOT_ENCODING "%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(levels), "x"(weights));
-  return sums;
+inline Ints dot(Ints accumulators, Ints values, Ints weights) {
+  // With the intrinsic, g++ 12 copies each accumulator to another register and back.
+  asm("%{" JITQUANT_DOT_ENCODING "%} vpdpbusd %2, %1, %0" : "+x"(accumulators) : "x"(values), "x"(weights));
+  return accumulators;
 }
 #else
-constexpr bool kDotsOnce = false;
+constexpr bool kHasDot4 = false;
 
-inline Ints dot(Ints sums, Ints levels0, Ints weights0, Ints levels1, Ints weights1) {
-  const __m256i quads = _mm256_add_epi16(_mm256_maddubs_epi16(__m256i(levels0), __m256i(weights0)),
-                                         _mm256_maddubs_epi16(__m256i(levels1), __m256i(weights1)));
-  return sums + Ints(_mm256_madd_epi16(quads, _mm256_set1_epi16(1)));
+inline Ints dot(Ints accumulators, Ints values0, Ints weights0, Ints values1, Ints weights1) {
+  const __m256i quads = _mm256_add_epi16(_mm256_maddubs_epi16(__m256i(values0), __m256i(weights0)),
+                                         _mm256_maddubs_epi16(__m256i(values1), __m256i(weights1)));
+  return accumulators + Ints(_mm256_madd_epi16(quads, _mm256_set1_epi16(1)));
 }
 #endif
 
 }  // namespace
+}  // namespace jitquant::runtime
 
 #include "runtime/vec/plain.h"

@@ -12,15 +12,16 @@
 
 #include <cstdint>
 
+namespace jitquant::runtime {
 namespace {
 
 constexpr int kLanes = 16, kRegisters = 32;
 #ifdef __AVX512VNNI__
-constexpr int kTileRows = 6, kTileVectors = 4;
+constexpr int kMR = 6, kNRVectors = 4;
 #else
-constexpr int kTileRows = 8, kTileVectors = 2;  // a dot product needs registers of its own
+constexpr int kMR = 8, kNRVectors = 2;  // a dot product needs registers of its own
 #endif
-constexpr int kLevelOffset = 0;
+constexpr int kActivationOffset = 0;
 
 using Floats = float __attribute__((vector_size(64)));
 using Ints = int32_t __attribute__((vector_size(64)));
@@ -37,18 +38,35 @@ inline Ints widen(const uint8_t* from) {
   return Ints(_mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
 }
 
-inline void narrow(uint8_t* to, Ints levels) {
-  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm512_cvtepi32_epi8(__m512i(levels)));
+inline void narrow(uint8_t* to, Ints values) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm512_cvtepi32_epi8(__m512i(values)));
 }
 
 inline Ints widen(const uint8_t* from, int64_t count) {
   return Ints(_mm512_cvtepu8_epi32(_mm_maskz_loadu_epi8((1U << count) - 1, from)));
 }
 
-inline void narrow(uint8_t* to, Ints levels, int64_t count) {
-  _mm_mask_storeu_epi8(to, (1U << count) - 1, _mm512_cvtepi32_epi8(__m512i(levels)));
+inline void narrow(uint8_t* to, Ints values, int64_t count) {
+  _mm_mask_storeu_epi8(to, (1U << count) - 1, _mm512_cvtepi32_epi8(__m512i(values)));
 }
 
+inline void narrow(uint8_t* to, const Ints (&values)[4]) {
+  const __m512i bytes = _mm512_packus_epi16(_mm512_packs_epi32(__m512i(values[0]), __m512i(values[1])),
+                                            _mm512_packs_epi32(__m512i(values[2]), __m512i(values[3])));
+  const Ints order{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+  _mm512_storeu_si512(to, _mm512_permutexvar_epi32(__m512i(order), bytes));
+}
+
+inline void narrow(uint8_t* to, const Ints (&values)[2]) {
+  const __m512i halves = _mm512_packs_epi32(__m512i(values[0]), __m512i(values[1]));
+  const Ints order{0, 4, 8, 12, 1, 5, 9, 13};
+  const __m512i bytes = _mm512_permutexvar_epi32(__m512i(order), _mm512_packus_epi16(halves, halves));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_castsi512_si256(bytes));
+}
+
+inline Floats sqrt(Floats x) {
+  return _mm512_sqrt_ps(x);
+}
 inline Floats max(Floats a, Floats b) {
   return _mm512_max_ps(a, b);
 }
@@ -80,21 +98,22 @@ inline Floats zipHigh(Floats a, Floats b) {
 }
 
 #ifdef __AVX512VNNI__
-constexpr bool kDotsOnce = true;
+constexpr bool kHasDot4 = true;
 
-inline Ints dot(Ints sums, Ints levels, Ints weights) {
-  // With the intrinsic, g++ 12 copies each sum to another register and back.
-  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(levels), "v"(weights));
-  return sums;
+inline Ints dot(Ints accumulators, Ints values, Ints weights) {
+  // With the intrinsic, g++ 12 copies each accumulator to another register and back.
+  asm("vpdpbusd %2, %1, %0" : "+v"(accumulators) : "v"(values), "v"(weights));
+  return accumulators;
 }
 #else
-constexpr bool kDotsOnce = false;
+constexpr bool kHasDot4 = false;
 
-inline Ints dot(Ints sums, Ints levels0, Ints weights0, Ints levels1, Ints weights1) {
-  const __m512i quads = _mm512_add_epi16(_mm512_maddubs_epi16(__m512i(levels0), __m512i(weights0)),
-                                         _mm512_maddubs_epi16(__m512i(levels1), __m512i(weights1)));
-  return sums + Ints(_mm512_madd_epi16(quads, _mm512_set1_epi16(1)));
+inline Ints dot(Ints accumulators, Ints values0, Ints weights0, Ints values1, Ints weights1) {
+  const __m512i quads = _mm512_add_epi16(_mm512_maddubs_epi16(__m512i(values0), __m512i(weights0)),
+                                         _mm512_maddubs_epi16(__m512i(values1), __m512i(weights1)));
+  return accumulators + Ints(_mm512_madd_epi16(quads, _mm512_set1_epi16(1)));
 }
 #endif
 
 }  // namespace
+}  // namespace jitquant::runtime

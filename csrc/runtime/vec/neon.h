@@ -5,11 +5,12 @@
 
 #include <cstdint>
 
+namespace jitquant::runtime {
 namespace {
 
 constexpr int kLanes = 4, kRegisters = 32;
-constexpr int kTileRows = 4, kTileVectors = 4;
-constexpr int kLevelOffset = 128;  // sdot takes two signed operands
+constexpr int kMR = 4, kNRVectors = 4;
+constexpr int kActivationOffset = 128;  // sdot takes two signed operands
 
 using Floats = float32x4_t;
 using Ints = int32x4_t;
@@ -20,12 +21,28 @@ inline Ints widen(const uint8_t* from) {
   return vreinterpretq_s32_u32(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(word)))));
 }
 
-inline void narrow(uint8_t* to, Ints levels) {
-  const int16x4_t halves = vmovn_s32(levels);
+inline void narrow(uint8_t* to, Ints values) {
+  const int16x4_t halves = vmovn_s32(values);
   const uint32_t word = vget_lane_u32(vreinterpret_u32_s8(vmovn_s16(vcombine_s16(halves, halves))), 0);
   __builtin_memcpy(to, &word, sizeof(word));
 }
 
+inline int16x8_t toHalves(Ints low, Ints high) {
+  return vuzp1q_s16(vreinterpretq_s16_s32(low), vreinterpretq_s16_s32(high));
+}
+
+inline void narrow(uint8_t* to, const Ints (&values)[4]) {
+  vst1q_u8(to, vuzp1q_u8(vreinterpretq_u8_s16(toHalves(values[0], values[1])),
+                         vreinterpretq_u8_s16(toHalves(values[2], values[3]))));
+}
+
+inline void narrow(uint8_t* to, const Ints (&values)[2]) {
+  vst1_u8(to, vqmovun_s16(toHalves(values[0], values[1])));
+}
+
+inline Floats sqrt(Floats x) {
+  return vsqrtq_f32(x);
+}
 inline Floats max(Floats a, Floats b) {
   return a > b ? a : b;
 }
@@ -48,12 +65,13 @@ inline Floats zipHigh(Floats a, Floats b) {
   return vzip2q_f32(a, b);
 }
 
-constexpr bool kDotsOnce = true;
+constexpr bool kHasDot4 = true;
 
-inline Ints dot(Ints sums, Ints levels, Ints weights) {
-  return vdotq_s32(sums, vreinterpretq_s8_s32(levels), vreinterpretq_s8_s32(weights));
+inline Ints dot(Ints accumulators, Ints values, Ints weights) {
+  return vdotq_s32(accumulators, vreinterpretq_s8_s32(values), vreinterpretq_s8_s32(weights));
 }
 
 }  // namespace
+}  // namespace jitquant::runtime
 
 #include "runtime/vec/plain.h"

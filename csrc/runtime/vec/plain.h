@@ -1,6 +1,7 @@
 // What AVX-512 has instructions for, spelled out for the other instruction sets.
 #pragma once
 
+namespace jitquant::runtime {
 namespace {
 
 inline Ints loadBytes(const void* from, int64_t count) {
@@ -19,8 +20,8 @@ inline Ints widen(const uint8_t* from, int64_t count) {
   return widen(bytes);
 }
 
-inline void narrow(uint8_t* to, Ints levels, int64_t count) {
-  for (int64_t lane = 0; lane < count; ++lane) to[lane] = static_cast<uint8_t>(levels[lane]);
+inline void narrow(uint8_t* to, Ints values, int64_t count) {
+  for (int64_t lane = 0; lane < count; ++lane) to[lane] = static_cast<uint8_t>(values[lane]);
 }
 
 inline Floats roughQuotient(Floats a, Floats b) {
@@ -37,3 +38,4 @@ inline Floats powerOfTwo(Floats x, Curve ofFraction) {
 }
 
 }  // namespace
+}  // namespace jitquant::runtime

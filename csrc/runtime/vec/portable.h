@@ -3,11 +3,12 @@
 
 #include <cstdint>
 
+namespace jitquant::runtime {
 namespace {
 
 constexpr int kLanes = 4, kRegisters = 16;
-constexpr int kTileRows = 2, kTileVectors = 2;
-constexpr int kLevelOffset = 0;
+constexpr int kMR = 2, kNRVectors = 2;
+constexpr int kActivationOffset = 0;
 
 using Floats = float __attribute__((vector_size(16)));
 using Ints = int32_t __attribute__((vector_size(16)));
@@ -16,10 +17,19 @@ inline Ints widen(const uint8_t* from) {
   return Ints{from[0], from[1], from[2], from[3]};
 }
 
-inline void narrow(uint8_t* to, Ints levels) {
-  for (int lane = 0; lane < kLanes; ++lane) to[lane] = static_cast<uint8_t>(levels[lane]);
+inline void narrow(uint8_t* to, Ints values) {
+  for (int lane = 0; lane < kLanes; ++lane) to[lane] = static_cast<uint8_t>(values[lane]);
 }
 
+template <int Vectors>
+inline void narrow(uint8_t* to, const Ints (&values)[Vectors]) {
+  for (int v = 0; v < Vectors; ++v) narrow(to + v * kLanes, values[v]);
+}
+
+inline Floats sqrt(Floats x) {
+  for (int lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
+  return x;
+}
 inline Floats max(Floats a, Floats b) {
   return a > b ? a : b;
 }
@@ -49,21 +59,22 @@ inline Floats zipHigh(Floats a, Floats b) {
   return Floats{a[2], b[2], a[3], b[3]};
 }
 
-constexpr bool kDotsOnce = false;
+constexpr bool kHasDot4 = false;
 
-inline Ints dot(Ints sums, Ints levels0, Ints weights0, Ints levels1, Ints weights1) {
+inline Ints dot(Ints accumulators, Ints values0, Ints weights0, Ints values1, Ints weights1) {
   using Halves = uint16_t __attribute__((vector_size(16)));
   using SignedHalves = int16_t __attribute__((vector_size(16)));
   using Words = uint32_t __attribute__((vector_size(16)));
-  const auto pairs = [](Halves levels, Halves weights) {
-    return (levels & 0xff) * Halves(SignedHalves(weights << 8) >> 8) +
-           (levels >> 8) * Halves(SignedHalves(weights) >> 8);
+  const auto pairs = [](Halves values, Halves weights) {
+    return (values & 0xff) * Halves(SignedHalves(weights << 8) >> 8) +
+           (values >> 8) * Halves(SignedHalves(weights) >> 8);
   };
   const Words quads =
-      Words(pairs(Halves(levels0), Halves(weights0)) + pairs(Halves(levels1), Halves(weights1)));
-  return sums + (Ints(quads << 16) >> 16) + (Ints(quads) >> 16);
+      Words(pairs(Halves(values0), Halves(weights0)) + pairs(Halves(values1), Halves(weights1)));
+  return accumulators + (Ints(quads << 16) >> 16) + (Ints(quads) >> 16);
 }
 
 }  // namespace
+}  // namespace jitquant::runtime
 
 #include "runtime/vec/plain.h"

@@ -1,20 +1,21 @@
-// Vectors of kLanes floats or ints, in the instruction set that this file is compiled for. Each set defines:
+// Vectors of kLanes floats or ints, in the ISA that this file is compiled for. Each ISA's header defines:
 //
+//   kMR, kNRVectors         the rows and vectors of the GEMM microkernel's tile
 //   loadBytes, storeBytes   fewer bytes than a vector has
-//   widen, narrow           kLanes bytes, or fewer, to ints, and ints from 0 to 255 back
+//   widen, narrow           kLanes bytes, or fewer, to ints, and ints from 0 to 255 back; also 2 or 4 vectors
 //   max, min                which give their second operand if either is NaN
-//   nearest, fma, zipLow, zipHigh
+//   nearest, fma, sqrt, zipLow, zipHigh
 //   roughQuotient           good to 14 bits
 //   powerOfTwo              2^x, given the curve of 2^f for f from 0 to 1
-//   dot                     adds to each lane the products of its eight levels and eight signed weights;
-//                           if kDotsOnce, also of four, which may have any size
+//   dot                     adds to each lane the products of its eight uint8 values and eight int8 weights;
+//                           if kHasDot4, also of four, which may have any size
 //
-// Without VNNI, `dot` sums bytes 0 and 1 of both words in 16 bits, and likewise bytes 2 and 3. The packed
-// weights leave room for that. Its levels must have kLevelOffset taken off, by `forDot`, unless they are
-// below 128.
+// Without VNNI, `dot` adds the products of bytes 0 and 1 of both words in 16 bits, and likewise of bytes 2
+// and 3. The packed weights leave room for that. Its values must have kActivationOffset taken off, by
+// `forDot`, unless they are below 128.
 //
 // All that the kernels define is in an unnamed namespace, and they use no templates of the standard library:
-// the linker would otherwise pick one instruction set's copy for all.
+// the linker would otherwise pick one ISA's copy for all.
 #pragma once
 
 #if defined(JITQUANT_PORTABLE)
@@ -29,6 +30,7 @@
 
 #define JITQUANT_UNROLL _Pragma("GCC unroll 32")
 
+namespace jitquant::runtime {
 namespace {
 
 constexpr int64_t kVectorBytes = sizeof(Floats);
@@ -37,6 +39,14 @@ constexpr float kInfinity = __builtin_inff();
 using Words = uint32_t __attribute__((vector_size(sizeof(Floats))));
 using LooseInts = int32_t __attribute__((vector_size(sizeof(Floats)), aligned(1), may_alias));
 using LooseWord = int32_t __attribute__((aligned(1), may_alias));
+using LooseFloat = float __attribute__((may_alias));
+
+constexpr int64_t min(int64_t a, int64_t b) {
+  return a < b ? a : b;
+}
+constexpr int64_t max(int64_t a, int64_t b) {
+  return a > b ? a : b;
+}
 
 inline Floats splat(float x) {
   return x - Floats{};
@@ -53,17 +63,19 @@ inline Floats toFloats(Floats x) {
 inline Floats abs(Floats x) {
   return Floats(Ints(x) & INT32_MAX);
 }
+// Keeps NaN.
 inline Floats clamp(Floats x, Floats low, Floats high) {
   return min(high, max(low, x));
-}  // keeps NaN
-inline Ints forDot(Ints levels) {
-  return Ints(Words(levels) ^ (kLevelOffset * 0x01010101U));
+}
+inline Ints forDot(Ints values) {
+  return Ints(Words(values) ^ (kActivationOffset * 0x01010101U));
 }
 
-template <typename Sums>
-  requires(kDotsOnce && sizeof(Sums) > 0)
-inline Sums dot(Sums sums, Sums levels0, Sums weights0, Sums levels1, Sums weights1) {
-  return dot(dot(sums, levels0, weights0), levels1, weights1);
+template <typename Accumulators>
+  requires(kHasDot4 && sizeof(Accumulators) > 0)
+inline Accumulators dot(Accumulators accumulators, Accumulators values0, Accumulators weights0,
+                        Accumulators values1, Accumulators weights1) {
+  return dot(dot(accumulators, values0, weights0), values1, weights1);
 }
 
 inline Ints loadInts(const void* from) {
@@ -73,26 +85,37 @@ inline void storeInts(void* to, Ints x) {
   *static_cast<LooseInts*>(to) = x;
 }
 
+// For short copies, which a call of memcpy would take longer for.
+inline void copyBytes(uint8_t* to, const uint8_t* from, int64_t count) {
+  int64_t done = 0;
+  for (; done + kVectorBytes <= count; done += kVectorBytes) storeInts(to + done, loadInts(from + done));
+  if (done < count) storeBytes(to + done, loadBytes(from + done, count - done), count - done);
+}
+
 // These touch `count` elements, or kLanes if that is less. Lanes past them are loaded as zeros.
 
 inline Floats load(const float* from, int64_t count = kLanes) {
   return Floats(count >= kLanes ? loadInts(from) : loadBytes(from, 4 * count));
 }
 
+inline Ints loadWidened(const uint8_t* from, int64_t count = kLanes) {
+  return count >= kLanes ? widen(from) : widen(from, count);
+}
+
 inline Floats load(const uint8_t* from, int64_t count = kLanes) {
-  return toFloats(count >= kLanes ? widen(from) : widen(from, count));
+  return toFloats(loadWidened(from, count));
 }
 
 inline void store(float* to, Floats x, int64_t count = kLanes) {
   count >= kLanes ? storeInts(to, Ints(x)) : storeBytes(to, Ints(x), 4 * count);
 }
 
-inline void store(uint8_t* to, Ints levels, int64_t count = kLanes) {
-  count >= kLanes ? narrow(to, levels) : narrow(to, levels, count);
+inline void store(uint8_t* to, Ints values, int64_t count = kLanes) {
+  count >= kLanes ? narrow(to, values) : narrow(to, values, count);
 }
 
 // NaN becomes `low`.
-inline Ints toLevels(Floats x, Floats low = splat(0), Floats high = splat(255)) {
+inline Ints toQuantized(Floats x, Floats low = splat(0), Floats high = splat(255)) {
   return nearest(min(max(x, low), high));
 }
 
@@ -129,6 +152,20 @@ inline void transpose(Floats (&square)[kLanes]) {
   }
 }
 
+template <int Value>
+struct Constant {
+  static constexpr int value = Value;
+};
+
+// Calls `body` with `count`, which is from 1 to Max, as a type.
+template <int Max, typename Body>
+inline void withConstant(int64_t count, Body body) {
+  if constexpr (Max > 1) {
+    if (count < Max) return withConstant<Max - 1>(count, body);
+  }
+  body(Constant<Max>());
+}
+
 // Calls `body(start, count)` on the vectors of a row. All but the last are known to be whole.
 template <typename Body>
 inline void forVectors(int64_t width, Body body) {
@@ -138,3 +175,4 @@ inline void forVectors(int64_t width, Body body) {
 }
 
 }  // namespace
+}  // namespace jitquant::runtime

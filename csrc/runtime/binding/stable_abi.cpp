@@ -1,0 +1,219 @@
+// Registers the ops of schemas.h with torch, through its stable ABI. It only unpacks arguments and allocates.
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
+#include <torch/csrc/stable/tensor.h>
+
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
+#include <utility>
+
+#include "runtime/isa.h"
+#include "runtime/operators/calls.h"
+
+namespace jitquant::runtime {
+namespace {
+
+constexpr size_t kMaxOperands = 32;
+
+// torch's codes, in the order of DType.
+const std::array<int32_t, 10>& dtypeCodes() {
+  static const std::array codes{aoti_torch_dtype_float32(), aoti_torch_dtype_uint8(),
+                                aoti_torch_dtype_int8(),    aoti_torch_dtype_int16(),
+                                aoti_torch_dtype_int32(),   aoti_torch_dtype_int64(),
+                                aoti_torch_dtype_bool(),    aoti_torch_dtype_float64(),
+                                aoti_torch_dtype_float16(), aoti_torch_dtype_bfloat16()};
+  return codes;
+}
+
+ThreadPool torchThreads() {
+  return {torch::stable::get_num_threads(), [](int64_t tasks, ThreadPool::Body body, void* context) {
+            torch::stable::parallel_for(0, tasks, 1,
+                                        [=](int64_t begin, int64_t end) { body(begin, end, context); });
+          }};
+}
+
+// The C library gives large blocks back to the system. Faulting them in again, page by page, can take longer
+// than the kernel that fills them.
+void askForHugePages([[maybe_unused]] const Tensor& tensor) {
+#ifdef __linux__
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t bytes = tensor.numel() * bytesOf(tensor.dtype);
+  if (bytes < 2 * kHugePage) return;
+  const auto start = reinterpret_cast<uintptr_t>(tensor.data);
+  const uintptr_t first = (start + kHugePage - 1) & -kHugePage;
+  madvise(reinterpret_cast<void*>(first), (start + bytes - first) & -kHugePage, MADV_HUGEPAGE);
+#endif
+}
+
+// Owns the handles of the arguments, and of the tensors that the op makes.
+class TorchContext final : public Context {
+ public:
+  TorchContext() : Context({*activeIsa().kernels, torchThreads()}) { handles_.reserve(kMaxOperands); }
+  TorchContext(const TorchContext&) = delete;
+  ~TorchContext() override {
+    for (AtenTensorHandle handle : handles_) aoti_torch_delete_tensor_object(handle);
+  }
+
+  Tensor adopt(AtenTensorHandle handle) {
+    handles_.push_back(handle);
+    int64_t rank = 0, *sizes = nullptr, *strides = nullptr;
+    int32_t code = 0;
+    const void* data = nullptr;
+    check((aoti_torch_get_dim(handle, &rank) | aoti_torch_get_sizes(handle, &sizes) |
+           aoti_torch_get_strides(handle, &strides) | aoti_torch_get_dtype(handle, &code) |
+           torch_get_const_data_ptr(handle, &data)) == AOTI_TORCH_SUCCESS,
+          "expected a strided tensor");
+    const auto dtype = static_cast<DType>(std::ranges::find(dtypeCodes(), code) - dtypeCodes().begin());
+    return {const_cast<void*>(data),
+            dtype,
+            {sizes, static_cast<size_t>(rank)},
+            {strides, static_cast<size_t>(rank)},
+            handle};
+  }
+
+  // Hands a result to the caller.
+  StableIValue release(const Tensor& tensor) {
+    std::erase(handles_, handleOf(tensor));
+    return torch::stable::detail::from(handleOf(tensor));
+  }
+
+  Tensor allocate(SizesView sizes, SizesView strides, DType dtype) override {
+    AtenTensorHandle handle = nullptr;
+    check(aoti_torch_empty_strided(std::ssize(sizes), sizes.data(), strides.data(),
+                                   dtypeCodes()[static_cast<size_t>(dtype)], aoti_torch_device_type_cpu(), -1,
+                                   &handle) == AOTI_TORCH_SUCCESS,
+          "not enough memory for a tensor with sizes ", Shown{sizes});
+    const Tensor tensor = adopt(handle);
+    askForHugePages(tensor);
+    return tensor;
+  }
+
+  Tensor view(const Tensor& base, void* data, SizesView sizes, SizesView strides) override {
+    AtenTensorHandle handle = nullptr;
+    const int64_t offset = (static_cast<uint8_t*>(data) - base.as<uint8_t>()) / bytesOf(base.dtype);
+    STABLE_TORCH_ERROR_CODE_CHECK(aoti_torch__reinterpret_tensor(
+        handleOf(base), std::ssize(sizes), sizes.data(), strides.data(), offset, &handle));
+    return adopt(handle);
+  }
+
+  std::span<uint8_t> storageOf(const Tensor& tensor) override {
+    if (tensor.numel() == 0) return {};
+    int64_t offset = 0, bytes = 0;
+    STABLE_TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_offset(handleOf(tensor), &offset));
+    STABLE_TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(handleOf(tensor), &bytes));
+    return {tensor.as<uint8_t>() - offset * bytesOf(tensor.dtype), static_cast<size_t>(bytes)};
+  }
+
+ private:
+  static AtenTensorHandle handleOf(const Tensor& tensor) {
+    return static_cast<AtenTensorHandle>(tensor.handle);
+  }
+
+  std::vector<AtenTensorHandle> handles_;
+};
+
+using Unpack = Argument (*)(TorchContext&, StableIValue);
+
+template <typename T>
+Argument unpack(TorchContext& context, StableIValue value) {
+  if constexpr (std::is_same_v<T, AtenTensorHandle>) {
+    return context.adopt(torch::stable::detail::to<T>(value));
+  } else {
+    return torch::stable::detail::to<T>(value);
+  }
+}
+
+template <typename T>
+Argument unpackOptional(TorchContext& context, StableIValue value) {
+  const auto inner = torch::stable::detail::to<std::optional<StableIValue>>(value);
+  return inner ? unpack<T>(context, *inner) : Argument();
+}
+
+Unpack unpackerOf(std::string_view type) {
+  constexpr std::array<std::pair<std::string_view, Unpack>, 9> kUnpackers{
+      {{"Tensor", unpack<AtenTensorHandle>},
+       {"Tensor?", unpackOptional<AtenTensorHandle>},
+       {"int", unpack<int64_t>},
+       {"int?", unpackOptional<int64_t>},
+       {"int[]", unpack<Sizes>},
+       {"float", unpack<double>},
+       {"float?", unpackOptional<double>},
+       {"float[]", unpack<std::vector<double>>},
+       {"bool", unpack<bool>}}};
+  return std::ranges::find(kUnpackers, type, &std::pair<std::string_view, Unpack>::first)->second;
+}
+
+struct BoundOp {
+  explicit BoundOp(const Schema& schema) : call(callOf(schema.kind)), results(schema.results) {
+    for (const Schema::Operand& operand : schema.operands) unpackers.push_back(unpackerOf(operand.type));
+  }
+
+  void run(StableIValue* stack) const {
+    TorchContext context;
+    std::vector<Argument> values;
+    values.reserve(unpackers.size());
+    for (size_t i = 0; i < unpackers.size(); ++i) values.push_back(unpackers[i](context, stack[i]));
+    Arguments arguments(values);
+    const Results tensors = call(context, arguments);
+    for (int64_t i = 0; i < results; ++i) stack[i] = context.release(tensors[i]);
+  }
+
+  Call* call;
+  int64_t results;
+  std::vector<Unpack> unpackers;
+};
+
+// torch takes a plain function for each op.
+template <size_t Index>
+void runOp(StableIValue* stack, uint64_t /*inputs*/, uint64_t /*outputs*/) {
+  static const BoundOp op(schemas()[Index]);
+  op.run(stack);
+}
+
+int64_t formatVersion(int64_t /*token*/) {
+  return kFormatVersion;
+}
+
+std::string isa() {
+  return std::string(activeIsa().name);
+}
+
+// A file calls the one for its format, so that an older runtime refuses it with this name.
+std::string formatOp(int64_t format) {
+  return "needs_runtime_format_" + std::to_string(format);
+}
+
+// A process may load two copies of this library, as from a package and beside a model. The first one serves.
+bool isFirstCopy = true;
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(jitquant, library) {
+  try {
+    library.def("isa() -> str");
+  } catch (const std::runtime_error&) {
+    isFirstCopy = false;
+    return;
+  }
+  for (int64_t format = 1; format <= kFormatVersion; ++format)
+    library.def((formatOp(format) + "(int token) -> int").c_str());
+  for (const Schema& schema : schemas()) library.def(schema.signature().c_str());
+}
+
+STABLE_TORCH_LIBRARY_IMPL(jitquant, CompositeExplicitAutograd, library) {
+  if (!isFirstCopy) return;
+  library.impl("isa", TORCH_BOX(&isa));
+  for (int64_t format = 1; format <= kFormatVersion; ++format)
+    library.impl(formatOp(format).c_str(), TORCH_BOX(&formatVersion));
+}
+
+STABLE_TORCH_LIBRARY_IMPL(jitquant, CPU, library) {
+  if (!isFirstCopy) return;
+  [&]<size_t... Indices>(std::index_sequence<Indices...>) {
+    (library.impl(schemas()[Indices].overloadedName().c_str(), runOp<Indices>), ...);
+  }(std::make_index_sequence<static_cast<size_t>(OpKind::Count)>());
+}
+
+}  // namespace jitquant::runtime

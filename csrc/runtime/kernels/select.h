@@ -1,0 +1,84 @@
+// Chooses the microkernel of a GEMM by the type of its weights and by its shape. The choice never changes the
+// bits of the result.
+#pragma once
+
+#include "runtime/kernels/im2col.h"
+#include "runtime/kernels/linear_rows.h"
+#include "runtime/kernels/patch_rows.h"
+#include "runtime/microkernels/float.h"
+#include "runtime/microkernels/int4.h"
+#include "runtime/microkernels/int8.h"
+
+#ifdef __AVX512VNNI__
+#include "runtime/microkernels/amx.h"
+#endif
+
+namespace jitquant::runtime {
+namespace {
+
+using Int8Microkernel = VectorMicrokernel<Int8Loops>;
+
+struct LinearSelector {
+  static void select(const LinearParams& params, auto visit) {
+    const Weights& weights = params.weights;
+    if (weights.type == WeightType::Float32) return visit(Tag<GemmKernel<LinearRows, FloatMicrokernel>>());
+    if (weights.type == WeightType::Int4)
+      return visit(Tag<GemmKernel<LinearRows, VectorMicrokernel<Int4Loops>>>());
+    if (!weights.takesFloats) return visit(Tag<GemmKernel<LinearRows, Int8Microkernel>>());
+    if (params.rows <= 2 * WeightOnlyMicrokernel::kMR && weights.k % WeightOnlyMicrokernel::kKR == 0)
+      return visit(Tag<GemmKernel<LinearRows, WeightOnlyMicrokernel>>());
+    visit(Tag<GemmKernel<LinearRows, WideningMicrokernel>>());
+  }
+};
+
+struct ConvSelector {
+  static void select(const ConvParams& params, auto visit) {
+    const Weights& weights = params.weights;
+    if (weights.type == WeightType::Float32) return visit(Tag<GemmKernel<Im2colRows, FloatMicrokernel>>());
+    if (weights.takesFloats) return visit(Tag<GemmKernel<Im2colRows, WideningMicrokernel>>());
+    visit(Tag<GemmKernel<Im2colRows, Int8Microkernel>>());
+  }
+};
+
+#ifdef __AVX512VNNI__
+
+inline bool amxIsFaster(const Weights& weights, int64_t rows) {
+  return weights.type == WeightType::Int8 && !weights.takesFloats && rows >= 5 && weights.k >= 24;
+}
+
+// Compares the cycles for each output pixel. A step of 16 x 16 x 64 takes 16, and a copy about 1.5 a cache
+// line.
+inline bool patchIsFaster(const ConvParams& params) {
+  constexpr int64_t kTypicalBlockRows = 384;
+  if (!params.input.qparams.scales || tapsOf(params.axes) == 1) return false;
+  const PatchShape shape(params, kTypicalBlockRows, AmxMicrokernel::kMR);
+  if (shape.segmentBytes % 4 != 0 && shape.segments > 1) return false;
+  const auto real = [](int64_t count) { return static_cast<float>(count); };
+  const float outputs = real(shape.lines * shape.columns), vectors = real(ceilDiv(params.weights.n, kLanes));
+  const float patchSteps = real(shape.segments * ceilDiv(shape.segmentBytes, kCacheLine)),
+              im2colSteps = real(ceilDiv(params.weights.k, kCacheLine));
+  const float patch = (real(shape.rowsOf(shape.lines, shape.columns, 1)) * patchSteps * vectors +
+                       1.5F * real(shape.planeBytes / kCacheLine)) /
+                      outputs;
+  return patch < im2colSteps * vectors + 2.5F * patchSteps;
+}
+
+struct AmxLinearSelector {
+  static void select(const LinearParams& params, auto visit) {
+    if (!amxIsFaster(params.weights, params.rows)) return LinearSelector::select(params, visit);
+    visit(Tag<GemmKernel<LinearRows, AmxMicrokernel>>());
+  }
+};
+
+struct AmxConvSelector {
+  static void select(const ConvParams& params, auto visit) {
+    if (!amxIsFaster(params.weights, outputPixelsOf(params))) return ConvSelector::select(params, visit);
+    if (patchIsFaster(params)) return visit(Tag<GemmKernel<PatchRows, AmxMicrokernel>>());
+    visit(Tag<GemmKernel<Im2colRows, AmxMicrokernel>>());
+  }
+};
+
+#endif
+
+}  // namespace
+}  // namespace jitquant::runtime

@@ -1,0 +1,57 @@
+// A microkernel multiplies some rows of activations with one N block of packed weights, over all of K. The
+// driver in kernels/gemm.h does the rest. A microkernel is a class with these members:
+//
+//   kWeightType             the packed weights that it reads
+//   kAccumulatesInts        whether its accumulators are int32; else they are floats
+//   kRowAccess              whether it finds its rows by pointer or by stride
+//   kMR, kKR                the rows of its tile, and the inputs of one step along K; NR is kNR for all
+//   Microkernel(weights, segments, storesFloats, workspace)
+//   Scope                   an object that lives while a thread runs the microkernel
+//   chunkRows(remaining)    how many rows the next call of `run` takes; at most kMaxChunkRows
+//   startBlock(rows)        before the N blocks that meet these rows
+//   startWeights(weights)   before the chunks that meet this N block
+//   run(row, count, accumulators)    fills accumulators[count][kNRVectors]
+#pragma once
+
+#include "runtime/kernels/common/quantize_rows.h"
+
+namespace jitquant::runtime {
+namespace {
+
+constexpr int64_t kNR = kNRVectors * kLanes;
+constexpr int64_t kMaxChunkRows = 64;
+
+// A panel has four bytes for each of its outputs in a row: one float, or four int8 weights.
+constexpr int64_t kPanelRowBytes = 4 * kPanelWidth;
+
+enum class RowAccess {
+  ByPointer,  // an indirection buffer, with an address for each row
+  ByStride,   // an address for each kMR rows. It reads whole tiles, so up to kMR - 1 rows and kKR - 1 bytes
+              // too far.
+};
+
+// Rows of a block that go to evenly spaced rows of the output. Rows in no run are computed and dropped.
+struct RowRun {
+  int64_t first, count, outputRow;
+};
+
+// An M block of activations. Each row lies in segments of equal length, such as the lines of a window.
+struct RowBlock {
+  int64_t count = 0;
+  const uint8_t* const* starts = nullptr;  // [row, or tile of rows][segment]
+  int64_t stride = 0;                      // between the rows of a tile, for RowAccess::ByStride
+  const RowRun* runs = nullptr;
+  int64_t runCount = 0;
+  const RowQParams* qparams = nullptr;  // if each row has its own
+  const float* groupSums = nullptr;     // for Int4: [row][group], the sum of the row's values
+};
+
+// An N block: up to kNR outputs.
+struct WeightBlock {
+  const uint8_t* vectors[kNRVectors];  // where the weights of each vector of outputs start in their panel
+  int64_t count;
+  const uint8_t* next;  // the N block to prefetch, if any
+};
+
+}  // namespace
+}  // namespace jitquant::runtime
