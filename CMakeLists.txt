@@ -9,7 +9,7 @@ include(cmake/libtorch.cmake)
 
 add_subdirectory(csrc/runtime)
 
-file(GLOB core_sources CONFIGURE_DEPENDS csrc/*/*.cpp csrc/*/*/*.cpp)
+file(GLOB core_sources CONFIGURE_DEPENDS csrc/*/*.cpp csrc/*/*/*.cpp csrc/*/*/*/*.cpp)
 list(FILTER core_sources EXCLUDE REGEX /csrc/runtime/)
 add_library(jitquant_core STATIC ${core_sources})
 # Most of a file's time goes into libtorch's templates, so a folder is compiled as one file. An edit then
@@ -20,6 +20,9 @@ foreach(source ${core_sources})
   cmake_path(GET folder FILENAME group)
   set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
 endforeach()
+# It gives the same weights on every CPU only if no product is fused with a sum. It needs nothing of libtorch.
+set_source_files_properties(csrc/quant/weight_rounding.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON SKIP_PRECOMPILE_HEADERS ON
+                            COMPILE_OPTIONS "-ffp-contract=off;-fno-math-errno;-fno-trapping-math;$<$<NOT:$<CONFIG:Debug>>:-O3>")
 add_library(jitquant::core ALIAS jitquant_core)
 target_include_directories(jitquant_core PUBLIC csrc/include PRIVATE csrc)
 target_link_libraries(jitquant_core PUBLIC jitquant::libtorch)

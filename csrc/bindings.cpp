@@ -63,10 +63,11 @@ Choices toChoices(const PyChoices& given) {
   return choices;
 }
 
-py::list toRows(const std::vector<LayerReport>& layers) {
+py::list toRows(const std::vector<LayerReport>& layers, const std::vector<std::string>& notFused = {}) {
   py::list rows;
   for (const auto& [name, path, method, op, precision, kernel, reason, bytes] : layers) {
-    rows.append(py::make_tuple(name, path, method, op, nameOf(precision), kernel, reason, bytes));
+    rows.append(py::make_tuple(name, path, method, op, nameOf(precision), kernel, reason, bytes,
+                               notFused.empty() ? "" : notFused.at(rows.size())));
   }
   return rows;
 }
@@ -129,8 +130,10 @@ void bindPipeline(py::module_& core) {
   core.def("fuse_conv_batch_norm", [](const Module& module) {
     return run([&](Warnings& warnings) { return fuseConvBatchNorm(module, warnings); });
   });
-  core.def("explain",
-           [](const Module& module) { return toRows(run([&](Warnings&) { return explain(module); })); });
+  core.def("explain", [](const Module& module) {
+    const auto layers = run([&](Warnings&) { return explain(module); });
+    return toRows(layers, notFusedIn(module));
+  });
   core.def("preview", [](const Module& module, const Backend& backend) {
     return toRows(run([&](Warnings&) { return preview(module, backend); }));
   });

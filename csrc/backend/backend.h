@@ -1,17 +1,16 @@
 // A backend is a set of kernels. The stages above it ask what it supports and what that costs, and then hand
-// it the placed graphs. They know none of its kernels.
+// it the planned graphs. It places its own activations, and no other stage knows its kernels.
+//
+//   plan(program, layers, settings, choices, backend, &calibration, statics);
+//   backend.lower({program, layers, settings, source, statics, Lowering::Tuned});
 #pragma once
 
-#include "layers/placement.h"
+#include "layers/layer.h"
 
 namespace jitquant {
 
-// What a layer's kernel asks of int8 weights.
-struct WeightLimits {
-  bool sevenBits = false;    // its sums can saturate, and it cannot narrow its activations instead
-  bool oneScale = false;     // not one for each output channel
-  Reason whySymmetric = {};  // if it takes no zero point but 0
-};
+struct Settings;
+class QParamSource;
 
 // What one call of a layer works on.
 struct Workload {
@@ -19,16 +18,36 @@ struct Workload {
   double weights = 0, activations = 0;  // elements, of the inputs and the outputs together
 };
 
-struct Abilities {
-  // Its kernels round weights and float inputs themselves, to a grid for each channel or each row. So the
-  // graph gets no Q/DQ nodes, and ops without a weight are for the backend to take in.
-  bool roundsForItself = false;
-  int64_t linearBits = 8;       // of a linear layer's weights, unless someone chooses otherwise
-  bool upsamplesLines = false;  // it has a kernel for 1-D upsampling
+// What holds for all of a backend's kernels.
+struct Capabilities {
+  // What a request for dynamic quantization gives: qparams per tensor, or per token.
+  Precision dynamicPrecision = Precision::Dynamic;
+  // A static input has qparams for each channel, which makes cross-layer equalization needless.
+  bool perChannelActivations = false;
+  // A convolution in any number of dimensions can choose qparams for each im2col row.
+  bool perWindowConvolutions = false;
+  // Without it, 1-D upsampling is rewritten as 2-D upsampling of one row.
+  bool has1dUpsampling = false;
+  // 8-bit activations times 8-bit weights can saturate an accumulator on some CPU that runs the file.
+  bool fullRangeSaturates = false;
+  Reason whySymmetricWeights = {};  // if a weight's zero point must be 0
+  int64_t linearBits = 8;           // of a linear layer's weights, unless a choice says otherwise
 };
 
-// Tuned adds the rewrites that only serve speed.
-enum class Lowering { Plain, Tuned };
+enum class Lowering {
+  Debug,  // stop at Q/DQ nodes around float ops, if the backend has such a form
+  Plain,
+  Tuned,  // with the rewrites that only serve speed
+};
+
+struct LoweringJob {
+  Program& program;
+  Layers& layers;  // the plan
+  const Settings& settings;
+  QParamSource& source;
+  StaticValues& statics;
+  Lowering lowering;
+};
 
 class Backend {
  public:
@@ -36,7 +55,7 @@ class Backend {
 
   // Support. The op table's own guards are checked apart from these.
 
-  virtual Abilities abilities() const { return {}; }
+  virtual Capabilities capabilities() const = 0;
   // Why it has no kernel for this kind of layer in this format.
   virtual Reason lacksKernel(Node* layer, const Format& format) const = 0;
   // Why its kernel cannot take the arguments of this op, which may be a layer or not.
@@ -46,28 +65,19 @@ class Backend {
 
   // The precision that runs the layer fastest, or why none beats float.
   virtual Choice fastest(const Layer& layer, StaticValues& statics) const = 0;
-
-  // The time of a call, in that of one multiply-add in a large float product.
+  // The time of a call, in that of one multiply-add in a large float GEMM.
   virtual double cost(const Workload& work, const Format& format) const = 0;
 
-  // Number formats.
+  // Rewrites, before calibration and after it.
 
-  virtual WeightLimits weightLimits(Node* /*layer*/, StaticValues&) const { return {}; }
-  // Whether products of 8-bit activations and 8-bit weights can saturate on some CPU that runs the file.
-  virtual bool fullRangeSaturates() const { return false; }
+  // May respell float ops, so that calibration sees the tensors that the kernels will. Layers keep their
+  // number and order.
+  virtual void prepare(Graph&, StaticValues&) const {}
+  // Decides which activations are quantized, and replaces each planned layer by a kernel call. Every layer
+  // ends with a kernel or a reason in its report. Packing may stay in the graph as a static computation, to
+  // be folded or handed to the device.
+  virtual void lower(const LoweringJob& job) const = 0;
 
-  // Rewrites.
-
-  // Brings float ops into the shapes that its kernels are fast on. Layers keep their number and order.
-  virtual void adaptShapes(Graph&, StaticValues&) const {}
-  // The tensor that `op` is to read in place of `quantized`: itself, or a copy that lies otherwise in memory.
-  virtual Value* inSafeLayout(Node* /*op*/, Value* quantized) const { return quantized; }
-  // After placement: lets float code and callers see memory laid out as the float ops left it.
-  virtual void protectLayout(Graph&) const {}
-  // Replaces each placed op by a kernel call, and names the kernel in its layer's report. Packing stays in
-  // the graph as a static computation, to be folded or handed to the device.
-  virtual void lower(Program& program, const Placement& placement, Lowering lowering,
-                     StaticValues& statics) const = 0;
   // A private method for `root` that fails to load, and says why, in a process that lacks the kernels.
   virtual std::optional<Method> requirement(const Module& /*root*/) const { return std::nullopt; }
 };

@@ -1,12 +1,12 @@
 #include "compat/adopt.h"
 
+#include "backend/torch/propagate.h"
 #include "compat/fusible_form.h"
 #include "compat/insert.h"
 #include "ir/copy.h"
 #include "ir/marks.h"
 #include "ops/guards.h"
 #include "quant/flow.h"
-#include "quant/propagate.h"
 
 namespace jitquant {
 namespace {

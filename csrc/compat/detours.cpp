@@ -27,10 +27,10 @@ Node* avoidFaultyScalarKernels(Node* node, Value* quantized, StaticValues& stati
   if (number && isTensor(node->input(1)) && user && isAnyOf(user, {"aten::relu", "aten::relu_"})) {
     node->replaceInput(1, Builder::before(node).constant(*number));
   }
-  const auto grid = knownGrid(quantized, statics);
+  const auto grid = knownQParams(quantized, statics);
   const double shifted =
       grid && number ? static_cast<double>(grid->zeroPoint) - std::nearbyint(*number / grid->scale) : -1;
-  return shifted >= 0 && shifted <= Grid::kLevels ? node : makeFunctional(node);
+  return shifted >= 0 && shifted <= UInt8QParams::kQMax ? node : makeFunctional(node);
 }
 
 }  // namespace jitquant

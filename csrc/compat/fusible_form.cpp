@@ -4,11 +4,11 @@
 
 #include "analysis/state.h"
 #include "backend/torch/layout.h"
+#include "backend/torch/propagate.h"
 #include "backend/torch/torch_backend.h"
 #include "compat/replicate.h"
 #include "compat/saturation.h"
 #include "ir/execution.h"
-#include "quant/propagate.h"
 #include "transforms/canonical/canonicalize.h"
 #include "transforms/writes.h"
 

@@ -25,11 +25,11 @@ constexpr std::array kFormats{
 
 }  // namespace
 
-Grid Grid::spanning(double low, double high) {
-  constexpr double kLeastScale = 1e-12;
+UInt8QParams UInt8QParams::spanning(double low, double high) {
+  constexpr double kMinScale = 1e-12;
   low = std::min(low, 0.0);
-  const double scale = static_cast<float>(std::max((std::max(high, 0.0) - low) / kLevels, kLeastScale));
-  return {scale, std::clamp<int64_t>(std::llround(-low / scale), 0, kLevels)};
+  const double scale = static_cast<float>(std::max((std::max(high, 0.0) - low) / kQMax, kMinScale));
+  return {scale, std::clamp<int64_t>(std::llround(-low / scale), 0, kQMax)};
 }
 
 Format formatOf(Precision precision) {

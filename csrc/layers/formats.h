@@ -6,23 +6,23 @@
 
 namespace jitquant {
 
-// The values that uint8 stands for: scale * (q - zeroPoint).
-struct Grid {
-  static constexpr int kLevels = 255;
+// Per-tensor qparams. A quantized value q stands for scale * (q - zeroPoint).
+struct UInt8QParams {
+  static constexpr int kQMax = 255;
 
   double scale = 1;
   int64_t zeroPoint = 0;
 
-  // The finest one that holds this range, and zero.
-  static Grid spanning(double low, double high);
+  // With the finest scale that holds this range, and zero.
+  static UInt8QParams spanning(double low, double high);
 
   double low() const { return scale * static_cast<double>(-zeroPoint); }
-  double high() const { return scale * static_cast<double>(kLevels - zeroPoint); }
+  double high() const { return scale * static_cast<double>(kQMax - zeroPoint); }
 };
 
-struct LearnedGrid {
-  Grid grid;
-  int64_t highestLevel = 0;  // below 255 if training left room for 16-bit sums
+struct LearnedQParams {
+  UInt8QParams grid;
+  int64_t qmax = 0;  // below 255 if training left room for 16-bit accumulators
 };
 
 enum class WeightFormat {
@@ -36,9 +36,9 @@ enum class WeightFormat {
 
 enum class ActivationMode {
   Float,
-  Static,   // on a grid from calibration
-  Dynamic,  // on a grid that each call chooses for the whole tensor
-  PerRow,   // on a grid that each call chooses for each row, so that no row depends on another
+  Static,   // qparams from calibration
+  Dynamic,  // per-tensor qparams, chosen at each call
+  PerRow,   // per-token qparams, chosen at each call, so that no row depends on another
 };
 
 struct Format {

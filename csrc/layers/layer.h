@@ -15,11 +15,14 @@ struct Layer {
   std::vector<int64_t> probes = {};  // of each activation that it reads, then of its output
   bool readsInt8 = false;            // an earlier kernel shows that its inputs are float32
 
-  std::optional<int64_t> outputLength =
-      {};                        // of a convolution that can run as a product: its mean number of windows
-  bool followsKernels = false;   // it has no weight, and is int8 just if the kernels around it take it in
-  bool hasLearnedGrids = false;  // from quantization-aware training
+  // Of a convolution that can run as an im2col GEMM: its mean number of windows in calibration.
+  std::optional<int64_t> outputLength = {};
+  bool mayBeQuantized = false;        // neither a qconfig nor a choice keeps it in float
+  bool hasLearnedQParams = false;     // from quantization-aware training
   const Layer* mergedInto = nullptr;  // the layer whose kernel call does its work too
+
+  // What the backend recognised at or after this layer but left alone, and why. Notes are joined by "; ".
+  std::string notFused = {};
 
   Format format() const { return formatOf(report.precision); }
   bool has(Precision precision) const { return report.precision == precision; }

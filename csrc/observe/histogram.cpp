@@ -85,7 +85,7 @@ void Histogram::merge(Histogram other) {
 }
 
 double Histogram::error(double from, double to) const {
-  const double step = (to - from) / Grid::kLevels;
+  const double step = (to - from) / UInt8QParams::kQMax;
   double total = 0;
   for (int bin = 0; bin < kBins; ++bin) {
     if (counts[bin] == 0) continue;
@@ -105,7 +105,7 @@ double Histogram::shareLost(double scale) const {
   return total > 0 ? lost / total : 0;
 }
 
-Grid Histogram::bestGrid() const {
+UInt8QParams Histogram::bestGrid() const {
   constexpr int kCandidates = 48;
   constexpr double kShrink = 0.96;
   double from = low, to = high, least = error(from, to);
@@ -117,7 +117,7 @@ Grid Histogram::bestGrid() const {
     for (int i = 0; high > 0 && i < kCandidates; ++i) consider(from, high * std::pow(kShrink, i));
     for (int i = 0; low < 0 && i < kCandidates; ++i) consider(low * std::pow(kShrink, i), to);
   }
-  return Grid::spanning(from, to);
+  return UInt8QParams::spanning(from, to);
 }
 
 }  // namespace jitquant

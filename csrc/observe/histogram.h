@@ -19,7 +19,7 @@ struct Histogram {
   void merge(Histogram other);
 
   // The grid with the least squared error, from rounding and clipping together.
-  Grid bestGrid() const;
+  UInt8QParams bestGrid() const;
 
   // The share of the values other than zero that a grid with this scale rounds to zero.
   double shareLost(double scale) const;

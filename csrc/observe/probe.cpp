@@ -13,7 +13,7 @@ namespace {
 struct Record {
   Histogram histogram;
   SeenValues seenValues;
-  LearnedGrid learned;  // none if it has no levels
+  LearnedQParams learned;  // none if it has no levels
   ChannelAxis axis;
   bool channelsDiffer;
   int64_t calls, spatialDims;
@@ -134,7 +134,7 @@ Module ProbeFactory::around(const Module& observer) {
   return found->second.deepcopy();
 }
 
-Module ProbeFactory::withHistogram(ChannelAxis axis, const std::optional<LearnedGrid>& learned) {
+Module ProbeFactory::withHistogram(ChannelAxis axis, const std::optional<LearnedQParams>& learned) {
   auto found = prototypes_.find(nullptr);
   if (found == prototypes_.end()) {
     registerRecordingOps();
@@ -160,8 +160,8 @@ Module ProbeFactory::withHistogram(ChannelAxis axis, const std::optional<Learned
   return probe;
 }
 
-std::optional<LearnedGrid> learnedGridOf(const Module& probe) {
-  const bool has = probe.hasattr("record") && recordOf(probe).learned.highestLevel > 0;
+std::optional<LearnedQParams> learnedGridOf(const Module& probe) {
+  const bool has = probe.hasattr("record") && recordOf(probe).learned.qmax > 0;
   return has ? std::optional(recordOf(probe).learned) : std::nullopt;
 }
 
@@ -185,7 +185,7 @@ double shareLostOf(const Module& probe, double scale) {
   return recordOf(probe).histogram.shareLost(scale);
 }
 
-Grid gridOf(const Module& probe, const std::string& path) {
+UInt8QParams gridOf(const Module& probe, const std::string& path) {
   if (const auto learned = learnedGridOf(probe)) return learned->grid;
   if (probe.hasattr("record")) return recordOf(probe).histogram.bestGrid();
   const QParams qparams = calculateQParams(probe.attr("observer").toModule(), path);

@@ -30,7 +30,7 @@ class ProbeFactory {
   Module around(const Module& observer);
   // Calls into this library, so it never leaves the process.
   // One with a learned grid keeps that, whatever it sees.
-  Module withHistogram(ChannelAxis axis, const std::optional<LearnedGrid>& learned);
+  Module withHistogram(ChannelAxis axis, const std::optional<LearnedQParams>& learned);
 
  private:
   Module owner_;
@@ -45,8 +45,8 @@ std::optional<SeenChannels> seenChannelsOf(const Module& probe);
 // For a probe with a histogram; see Histogram::shareLost.
 double shareLostOf(const Module& probe, double scale);
 
-std::optional<LearnedGrid> learnedGridOf(const Module& probe);
-Grid gridOf(const Module& probe, const std::string& path);
+std::optional<LearnedQParams> learnedGridOf(const Module& probe);
+UInt8QParams gridOf(const Module& probe, const std::string& path);
 
 // A trial's table has three doubles a layer: the energy of its output, that of its error, and its switch.
 constexpr int64_t kTrialColumns = 3;

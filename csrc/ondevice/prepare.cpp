@@ -1,4 +1,4 @@
-// The on-device pipeline: the same plan, Q/DQ and lowering, with qparams and packing left to the device.
+// The on-device pipeline: the same plan and lowering, with qparams and packing left to the device.
 #include "ondevice/prepare.h"
 
 #include "analysis/state.h"
@@ -12,8 +12,8 @@
 #include "ops/table.h"
 #include "pipeline/report.h"
 #include "pipeline/stages.h"
-#include "quant/place.h"
 #include "quant/plan.h"
+#include "quant/qparam_sources.h"
 #include "transforms/branches.h"
 #include "transforms/flatten.h"
 
@@ -51,7 +51,7 @@ class DevicePreparer {
     Program whole(root_);
     Warnings ignored;
     flatten(whole, ignored);
-    // Every method is taken in before the first is changed, as one may call another.
+    // Every method is flattened before the first is changed, as one may call another.
     std::vector<Program> programs;
     for (const std::string& name : methods_) programs.push_back(takeInMethod(name, whole.state));
     Storage needed;
@@ -111,8 +111,8 @@ class DevicePreparer {
     removeProbeCalls(*method.graph);
     const Layers alwaysReached = addFloatFallbacks(layers, statics);
     DeviceSource source(settings_, bookkeeping_, name_);
-    const Placement placement = placeQuantDequant(program, layers, settings_, backend_, source, statics);
-    lowerLayers(program, layers, placement, backend_, Lowering::Plain, statics);
+    backend_.lower({program, layers, settings_, source, statics, Lowering::Plain});
+    finishLowering(program, layers);
 
     result.quantize = result.protocol.buildQuantize(
         alwaysReached, [&](Builder& once) { hoistDeferred(program, once, bookkeeping_, name_); });

@@ -14,6 +14,10 @@ TraitTable buildTraits() {
   rows(Trait::Activation,
        {"relu", "relu_", "gelu", "gelu_", "silu", "silu_", "mish", "mish_", "sigmoid", "sigmoid_", "tanh", "tanh_",
         "hardswish", "hardswish_", "leaky_relu", "leaky_relu_", "elu", "elu_"});
+  rows(Trait::Pointwise,
+       {"add", "add_", "sub", "sub_", "mul", "mul_", "div", "div_", "neg", "neg_", "pow", "pow_", "erf", "erf_", "tanh",
+        "tanh_", "sigmoid", "sigmoid_", "silu", "silu_", "gelu", "gelu_", "hardswish", "hardswish_", "relu6", "relu6_",
+        "clamp", "clamp_", "hardtanh", "hardtanh_", "hardsigmoid", "hardsigmoid_"});
   rows(Trait::MagnifiesError,
        {"softmax", "log_softmax", "_softmax", "logsumexp", "log", "log_", "log2", "log10", "logit", "sqrt", "sqrt_",
         "rsqrt", "rsqrt_", "reciprocal", "scaled_dot_product_attention"});

@@ -7,6 +7,7 @@ namespace jitquant {
 
 enum class Trait {
   Activation,      // a function of each element, with an in-place twin
+  Pointwise,       // arithmetic or a function of each element, with which models spell out an activation
   MagnifiesError,  // a rounded mask or epsilon changes its answer outright
   PassesError,     // its output is about as far off as its input
   Divides,         // its second input is a divisor

@@ -1,4 +1,4 @@
-// plan, place, lower: from a calibrated module to one that calls a backend's kernels.
+// plan and lower: from a calibrated module to one that calls a backend's kernels.
 #include "compat/adopt.h"
 #include "ir/assemble.h"
 #include "pipeline/pipeline.h"
@@ -6,12 +6,11 @@
 #include "pipeline/report.h"
 #include "pipeline/stages.h"
 #include "quant/equalize.h"
-#include "quant/place.h"
 #include "quant/plan.h"
+#include "quant/qparam_sources.h"
 #include "transforms/branches.h"
 #include "transforms/flatten.h"
 #include "transforms/fold.h"
-#include "transforms/speed/speed.h"
 
 namespace jitquant {
 namespace {
@@ -105,16 +104,13 @@ struct Conversion {
   }
 
   Module build(bool debug) {
-    const bool tuned = settings.isTuned() && !debug;
-    if (tuned) {
-      if (!backend.abilities().roundsForItself) multiplyShortConvs(layers, *statics);
-      foldFactors(layers, *statics);
-      mergeProjections(layers, *statics);
-    }
+    const Lowering lowering = debug                ? Lowering::Debug
+                              : settings.isTuned() ? Lowering::Tuned
+                                                   : Lowering::Plain;
     CalibratedSource source(layers, settings, *calibration, *statics);
-    const Placement placement = placeQuantDequant(program, layers, settings, backend, source, *statics);
+    backend.lower({program, layers, settings, source, *statics, lowering});
     if (!debug) {
-      lowerLayers(program, layers, placement, backend, tuned ? Lowering::Tuned : Lowering::Plain, *statics);
+      finishLowering(program, layers);
       foldConstants(program, assembly.extraAttributes);
     }
     if (const auto mark = isAnyQuantized(layers) ? backend.requirement(program.source) : std::nullopt)
@@ -169,7 +165,8 @@ Module convertFromTorch(const Module& prepared, QuantType type, const ConvertOpt
   Layers layers;
   const Placement placement = adoptPairs(program, layers, backend, statics);
   if (!options.debug) {
-    lowerLayers(program, layers, placement, backend, Lowering::Plain, statics);
+    backend.lowerPlacement(program, layers, placement, Lowering::Plain, statics);
+    finishLowering(program, layers);
     foldConstants(program, {});
   }
   return withReport(program, layers, {.extraAttributes = attributes, .shareTensors = true});

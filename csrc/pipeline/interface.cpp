@@ -9,7 +9,7 @@ namespace jitquant {
 namespace {
 
 // Each method holds its own copy of all the code that it calls, so a deep tree of them would be slow to load.
-constexpr size_t kMostNodesBelowChild = 5000;
+constexpr size_t kMaxNodesBelowChild = 5000;
 
 bool hasPublicMethod(const Module& module) {
   return std::ranges::any_of(module.type()->methods(),
@@ -28,7 +28,7 @@ void addChildren(const Module& parent, const std::string& parentPath, std::vecto
       for (const Method& method : methodsOf(*module.type())) nodes += inlinedSize(*method.graph);
     });
     isContainer ? addChildren(child, path, paths) : paths.push_back(path);
-    if (nodes <= kMostNodesBelowChild) paths.insert(paths.end(), below.begin(), below.end());
+    if (nodes <= kMaxNodesBelowChild) paths.insert(paths.end(), below.begin(), below.end());
   }
 }
 

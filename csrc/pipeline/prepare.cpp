@@ -45,21 +45,21 @@ void requireLayersNamed(const Choices& choices, const Layers& layers) {
   }
 }
 
-void adaptShapes(Program& program, const Backend& backend) {
+void prepareForBackend(Program& program, const Backend& backend) {
   StaticValues statics(program);
   for (Method& method : program.methods) {
-    backend.adaptShapes(*method.graph, statics);
+    backend.prepare(*method.graph, statics);
     removeDeadCode(*method.graph);
     privatizeWrites(*method.graph);
   }
 }
 
-void markLearnedLayers(Layers& layers, const LearnedGrids& learned, StaticValues& statics) {
+void markLearnedLayers(Layers& layers, const LearnedRanges& learned, StaticValues& statics) {
   for (Layer& layer : layers) {
     const std::vector<Use> inputs = activationUses(layer.node);
     const auto isLearned = [&](const Use& use) { return learned.of(valueOf(use)).has_value(); };
-    layer.hasLearnedGrids = !inputs.empty() && std::ranges::all_of(inputs, isLearned) &&
-                            learned.of(fusedOutput(layer.node, statics));
+    layer.hasLearnedQParams = !inputs.empty() && std::ranges::all_of(inputs, isLearned) &&
+                              learned.of(fusedOutput(layer.node, statics));
   }
 }
 
@@ -74,9 +74,9 @@ Module prepareWith(const Module& module, Settings settings, const TunedOptions& 
     program.kept.emplace(owner._ivalue().get(), name);
     interface.settable.push_back(path);
   }
-  const LearnedGrids learned = takeIn(program, backend, warnings);
+  const LearnedRanges learned = takeIn(program, backend, warnings);
   if (!options.hasInputs && learned.empty()) settings.mode = Mode::Dynamic;
-  if (settings.isTuned() && settings.mode != Mode::Dynamic) adaptShapes(program, backend);
+  if (settings.isTuned() && settings.mode != Mode::Dynamic) prepareForBackend(program, backend);
 
   StaticValues statics(program);
   Layers layers = findLayers(program, statics);

@@ -93,7 +93,7 @@ void markLayers(Module& bookkeeping, const Layers& layers) {
   store(bookkeeping, "layer_texts", texts);
   store(bookkeeping, "layer_numbers", numbers);
   Ints learned;
-  for (const Layer& layer : layers) learned.push_back(layer.hasLearnedGrids);
+  for (const Layer& layer : layers) learned.push_back(layer.hasLearnedQParams);
   store(bookkeeping, "layers_learned", learned);
 }
 
@@ -197,7 +197,7 @@ Layers recoverLayers(Program& program, const Module& bookkeeping) {
       const LayerReport report{texts[i][0], texts[i][1], method.path(), texts[i][2], Precision::Float,
                                "",          "",          numbers[i][0]};
       layers[i] = {node, report, numbers[i][1], {numbers[i].begin() + 2, numbers[i].end()}};
-      layers[i].hasLearnedGrids = learned[i] != 0;
+      layers[i].hasLearnedQParams = learned[i] != 0;
     }
   }
   const auto ordered = std::views::values(layers);

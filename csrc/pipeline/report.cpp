@@ -28,9 +28,10 @@ std::vector<LayerReport> reportsOf(const Layers& layers) {
 
 void storeReport(Module& module, const Layers& layers) {
   std::vector<Row> rows = module.hasattr(kReport) ? storedRows(module) : std::vector<Row>();
-  for (const LayerReport& layer : reportsOf(layers)) {
-    rows.push_back({layer.name, layer.path, layer.method, layer.op, std::string(nameOf(layer.precision)),
-                    layer.kernel, layer.reason, std::to_string(layer.weightBytes)});
+  for (const Layer& layer : layers) {
+    const LayerReport& report = layer.report;
+    rows.push_back({report.name, report.path, report.method, report.op, std::string(nameOf(report.precision)),
+                    report.kernel, report.reason, std::to_string(report.weightBytes), layer.notFused});
   }
   module.register_attribute(kReport, c10::getTypePtr<Stored>(), Stored(kReportVersion, rows));
 }
@@ -43,6 +44,13 @@ std::vector<LayerReport> explain(const Module& module) {
                       row.at(6), std::stoll(row.at(7))});
   }
   return layers;
+}
+
+std::vector<std::string> notFusedIn(const Module& module) {
+  constexpr size_t kColumn = 8;  // older releases stored no such column
+  std::vector<std::string> notes;
+  for (const Row& row : storedRows(module)) notes.push_back(row.size() > kColumn ? row[kColumn] : "");
+  return notes;
 }
 
 void warnIfNothingQuantized(const Layers& layers, Warnings& warnings) {

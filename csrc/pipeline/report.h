@@ -12,6 +12,9 @@ std::vector<LayerReport> reportsOf(const Layers& layers);
 // Adds to the report that the module has.
 void storeReport(Module& module, const Layers& layers);
 
+// Layer::notFused of each layer that `explain` lists. LayerReport is public, and keeps its fields.
+std::vector<std::string> notFusedIn(const Module& module);
+
 void warnIfNothingQuantized(const Layers& layers, Warnings& warnings);
 
 }  // namespace jitquant

@@ -28,21 +28,21 @@ void requireFloatOps(const Program& program) {
 
 }  // namespace
 
-LearnedGrids takeIn(Program& program, const Backend& backend, Warnings& warnings) {
+LearnedRanges takeIn(Program& program, const Backend& backend, Warnings& warnings) {
   if (program.source.hasattr(kBookkeeping) || hasTorchObservers(program.source)) {
     fail("the module is already prepared: pass it to convert_jit, or start from the float module");
   }
   flatten(program, warnings);
   verifyFlat(program);
   requireFloatOps(program);
-  LearnedGrids learned = canonicalize(program, !backend.abilities().upsamplesLines);
+  LearnedRanges learned = canonicalize(program, !backend.capabilities().has1dUpsampling);
   verifyCanonical(program);
   return learned;
 }
 
 void warnOfSaturation(const Layers& layers, const Settings& settings, const Backend& backend,
                       Warnings& warnings) {
-  if (!backend.fullRangeSaturates()) return;
+  if (!backend.capabilities().fullRangeSaturates) return;
   for (const Layer& layer : layers) {
     if (!layer.has(Precision::Static) || !hasRule(layer.node, Rule::Weighted)) continue;
     const Scheme& scheme = settings.schemes[layer.scheme];
@@ -54,11 +54,7 @@ void warnOfSaturation(const Layers& layers, const Settings& settings, const Back
   }
 }
 
-void lowerLayers(Program& program, Layers& layers, const Placement& placement, const Backend& backend,
-                 Lowering lowering, StaticValues& statics) {
-  verifyPlacement(program, layers, placement);
-  // Without a kernel the result can be exported, which the tuned branches on data would prevent.
-  backend.lower(program, placement, isAnyQuantized(layers) ? lowering : Lowering::Plain, statics);
+void finishLowering(const Program& program, Layers& layers) {
   for (Layer& layer : layers) {
     layer.node = nullptr;
     if (!layer.mergedInto) continue;

@@ -8,14 +8,13 @@
 namespace jitquant {
 
 // Refuses what is not a float module. Flattens and canonicalizes the rest.
-LearnedGrids takeIn(Program& program, const Backend& backend, Warnings& warnings);
+LearnedRanges takeIn(Program& program, const Backend& backend, Warnings& warnings);
 
 // Warns of qconfigs that give activations and weights all 8 bits, if the backend's sums can saturate.
 void warnOfSaturation(const Layers& layers, const Settings& settings, const Backend& backend,
                       Warnings& warnings);
 
-// The layers' nodes are gone afterwards.
-void lowerLayers(Program& program, Layers& layers, const Placement& placement, const Backend& backend,
-                 Lowering lowering, StaticValues& statics);
+// After a backend has lowered the layers, whose nodes are then gone: completes their reports.
+void finishLowering(const Program& program, Layers& layers);
 
 }  // namespace jitquant

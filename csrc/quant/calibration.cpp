@@ -61,7 +61,7 @@ std::unordered_map<const Layer*, const Layer*> findTwins(const Program& program,
 
 class ProbeInserter {
  public:
-  ProbeInserter(const Settings& settings, const LearnedGrids& learned, Module& bookkeeping, std::string name)
+  ProbeInserter(const Settings& settings, const LearnedRanges& learned, Module& bookkeeping, std::string name)
       : settings_(settings),
         learned_(learned),
         bookkeeping_(bookkeeping),
@@ -90,7 +90,7 @@ class ProbeInserter {
   }
 
   const Settings& settings_;
-  const LearnedGrids& learned_;
+  const LearnedRanges& learned_;
   Module& bookkeeping_;
   std::string name_;
   ProbeFactory factory_;
@@ -127,7 +127,7 @@ void borrowProbes(Layers& layers, const Calibration& calibration, StaticValues& 
   }
 }
 
-void insertProbes(Program& program, Layers& layers, const Settings& settings, const LearnedGrids& learned,
+void insertProbes(Program& program, Layers& layers, const Settings& settings, const LearnedRanges& learned,
                   StaticValues& statics, Module& bookkeeping, const std::string& name) {
   const auto twins = findTwins(program, layers, settings, statics);
   std::unordered_map<Graph*, Aliasing> aliasing;
@@ -169,7 +169,7 @@ Module Calibration::moduleOf(int64_t probe) const {
   return probe < 0 ? moduleOf(derived_[-probe - 1].from) : bookkeeping_.attr(probeName(probe)).toModule();
 }
 
-int64_t Calibration::derive(int64_t probe, SeenChannels channels, Grid grid) {
+int64_t Calibration::derive(int64_t probe, SeenChannels channels, UInt8QParams grid) {
   derived_.push_back({probe, std::move(channels)});
   grids_[-std::ssize(derived_)] = grid;
   return -std::ssize(derived_);
@@ -185,7 +185,7 @@ std::optional<int64_t> Calibration::outputLength(const Layer& layer) const {
   return output ? std::optional(output->extent[0]) : std::nullopt;
 }
 
-std::optional<LearnedGrid> Calibration::learnedGrid(int64_t probe) const {
+std::optional<LearnedQParams> Calibration::learnedQParams(int64_t probe) const {
   return learnedGridOf(moduleOf(probe));
 }
 
@@ -196,10 +196,10 @@ bool Calibration::hasReached(const Layer& layer) const {
 }
 
 double Calibration::shareLost(int64_t probe) {
-  return shareLostOf(moduleOf(probe), grid(probe).scale);
+  return shareLostOf(moduleOf(probe), qparams(probe).scale);
 }
 
-Grid Calibration::grid(int64_t probe) {
+UInt8QParams Calibration::qparams(int64_t probe) {
   const auto found = grids_.find(probe);
   if (found != grids_.end()) return found->second;
   return grids_[probe] = gridOf(moduleOf(probe), "activation of " + paths_[probe]);

@@ -13,7 +13,7 @@ std::string probeName(int64_t probe);
 // Calls a probe on each activation that a static layer reads or writes and, with our own statistics, on the
 // input of each linear or recurrent layer. `bookkeeping` is the root's attribute
 // `name`. A method that forward calls shares forward's probes, so that running forward calibrates both.
-void insertProbes(Program& program, Layers& layers, const Settings& settings, const LearnedGrids& learned,
+void insertProbes(Program& program, Layers& layers, const Settings& settings, const LearnedRanges& learned,
                   StaticValues& statics, Module& bookkeeping, const std::string& name);
 
 // What the probes have seen.
@@ -25,13 +25,13 @@ class Calibration {
   // Empty unless the tensors had this many dimensions after their channels.
   std::optional<SeenChannels> channels(int64_t probe, int64_t spatialDims) const;
   std::optional<int64_t> outputLength(const Layer& layer) const;  // the mean, for a 1-D convolution
-  std::optional<LearnedGrid> learnedGrid(int64_t probe) const;
+  std::optional<LearnedQParams> learnedQParams(int64_t probe) const;
   bool hasReached(const Layer& layer) const;
-  Grid grid(int64_t probe);
+  UInt8QParams qparams(int64_t probe);
   double shareLost(int64_t probe);
 
   // A probe that stands for the values of another after a transform, which gives their channels and grid.
-  int64_t derive(int64_t probe, SeenChannels channels, Grid grid);
+  int64_t derive(int64_t probe, SeenChannels channels, UInt8QParams grid);
 
  private:
   struct Derived {
@@ -44,7 +44,7 @@ class Calibration {
   std::vector<Derived> derived_;  // the probes -1, -2 and so on
   Module bookkeeping_;
   std::unordered_map<int64_t, std::string> paths_;
-  std::unordered_map<int64_t, Grid> grids_;
+  std::unordered_map<int64_t, UInt8QParams> grids_;
 };
 
 // A weighted layer that calibration never reached takes the probes of the same layer in another method.

@@ -101,7 +101,7 @@ class Equalizer {
   // The ends of each channel that matter, with headroom: within the grid that calibration chose, and the live
   // range.
   std::pair<at::Tensor, at::Tensor> rangesOf(const Watch& watch, const ChannelStats& stats, double headroom) {
-    const Grid grid = calibration_.grid(watch.layer->probes[watch.operand]);
+    const UInt8QParams grid = calibration_.qparams(watch.layer->probes[watch.operand]);
     const double low = std::max(headroom * grid.low(), watch.live.low),
                  high = std::min(headroom * grid.high(), watch.live.high);
     return {(stats.low() * headroom).clamp(low, 0), (stats.high() * headroom).clamp(0, high)};
@@ -167,8 +167,8 @@ class Equalizer {
     int64_t& derived = derived_[{probe, watch.live.low}];
     if (derived == 0) {
       const auto [low, high] = rangesOf(watch, seen->stats, kChannelHeadroom);
-      const Grid grid =
-          Grid::spanning((low / factors).min().item<double>(), (high / factors).max().item<double>());
+      const UInt8QParams grid =
+          UInt8QParams::spanning((low / factors).min().item<double>(), (high / factors).max().item<double>());
       seen->stats = seen->stats.transformed(at::zeros_like(factors), factors);
       derived = calibration_.derive(probe, *seen, grid);
     }

@@ -50,7 +50,7 @@ std::vector<Use> int8Operands(Node* node, const Aliasing& aliasing) {
     const bool isEmptyList = source->kind() == prim::ListConstruct && source->inputs().empty();
     if (!isActivationUse({node, i}) || isEmptyList) continue;
     Value* quantized = int8Of(node->input(i), aliasing);
-    if (!quantized || (is(node, "aten::stack") && !gridOrigin(quantized))) return {};
+    if (!quantized || (is(node, "aten::stack") && !qparamsOrigin(quantized))) return {};
     operands.emplace_back(node, i);
   }
   return operands;
@@ -64,12 +64,12 @@ bool staysInRange(Node* node, Value* quantized, StaticValues& statics) {
   if (!hasFamily(node, Family::Clamp)) return true;
   const auto bounds = boundsOf(node, statics);
   if (!bounds || (bounds->low <= 0 && bounds->high >= 0)) return bounds.has_value();
-  // This bound keeps values away from zero. It must lie on the grid, and not round to zero.
-  const auto grid = knownGrid(quantized, statics);
-  if (!grid || feedsSensitiveOp(node->output())) return false;
-  const double steps = (bounds->low > 0 ? bounds->low : bounds->high) / grid->scale;
-  const double level = steps + static_cast<double>(grid->zeroPoint);
-  return std::abs(steps) >= 1 && level >= 0 && level <= Grid::kLevels;
+  // This bound keeps values away from zero. It must lie in the quantized range, and not round to zero.
+  const auto qparams = knownQParams(quantized, statics);
+  if (!qparams || feedsSensitiveOp(node->output())) return false;
+  const double steps = (bounds->low > 0 ? bounds->low : bounds->high) / qparams->scale;
+  const double value = steps + static_cast<double>(qparams->zeroPoint);
+  return std::abs(steps) >= 1 && value >= 0 && value <= UInt8QParams::kQMax;
 }
 
 }  // namespace jitquant

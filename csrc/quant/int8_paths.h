@@ -21,7 +21,7 @@ std::vector<Use> int8Operands(Node* node, const Aliasing& aliasing);
 // The outputs of an exact op that hold its input's values. The second one of max, min and sort has indices.
 c10::ArrayRef<Value*> valueOutputs(Node* node);
 
-// False for a clamp whose bounds do not suit the grid of `quantized`.
+// False for a clamp whose bounds do not suit the qparams of `quantized`.
 bool staysInRange(Node* node, Value* quantized, StaticValues& statics);
 
 }  // namespace jitquant

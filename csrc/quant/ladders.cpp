@@ -52,7 +52,7 @@ std::vector<Ladder> laddersOf(const Layers& layers, const Settings& settings, co
       // With Q/DQ nodes, a short convolution could have a range for each row, but no other.
       if (layer.has(Precision::WeightOnly) || layer.has(precision) ||
           (precision == Precision::PerRow && !layer.has(Precision::Dynamic) &&
-           hasFamily(layer.node, Family::Conv) && !backend.abilities().roundsForItself))
+           hasFamily(layer.node, Family::Conv) && !backend.capabilities().perWindowConvolutions))
         continue;
       Layer tried = layer;
       const Choice choice{precision};

@@ -18,8 +18,8 @@ Value* inheritedFrom(Node* quantize) {
 
 }  // namespace
 
-QParamValues uint8QParams(Builder& builder, const Grid& grid) {
-  return {builder.constant(grid.scale), builder.constant(grid.zeroPoint), nullptr,
+QParamValues uint8QParams(Builder& builder, const UInt8QParams& qparams) {
+  return {builder.constant(qparams.scale), builder.constant(qparams.zeroPoint), nullptr,
           builder.constant(at::kQUInt8)};
 }
 
@@ -97,7 +97,7 @@ void removeUnusedPair(Value* value) {
   }
 }
 
-Node* gridOrigin(Value* quantized) {
+Node* qparamsOrigin(Value* quantized) {
   while (true) {
     Node* node = quantized->node();
     if (isQuantize(node)) {
@@ -107,7 +107,7 @@ Node* gridOrigin(Value* quantized) {
       std::set<Node*> origins;
       for (Value* part : node->inputs()) {
         if (part->node()->kind() != prim::ListConstruct || !part->node()->inputs().empty())
-          origins.insert(gridOrigin(part));
+          origins.insert(qparamsOrigin(part));
       }
       return origins.size() == 1 ? *origins.begin() : nullptr;
     } else if (hasRule(node, Rule::Exact)) {
@@ -118,11 +118,11 @@ Node* gridOrigin(Value* quantized) {
   }
 }
 
-std::optional<Grid> knownGrid(Value* quantized, StaticValues& statics) {
-  Node* origin = gridOrigin(quantized);
+std::optional<UInt8QParams> knownQParams(Value* quantized, StaticValues& statics) {
+  Node* origin = qparamsOrigin(quantized);
   const auto scale = origin ? statics.number(origin->input(1)) : std::nullopt;
   const auto zeroPoint = scale ? statics.number(origin->input(2)) : std::nullopt;
-  return zeroPoint ? std::optional(Grid{*scale, static_cast<int64_t>(*zeroPoint)}) : std::nullopt;
+  return zeroPoint ? std::optional(UInt8QParams{*scale, static_cast<int64_t>(*zeroPoint)}) : std::nullopt;
 }
 
 }  // namespace jitquant

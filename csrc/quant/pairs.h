@@ -7,7 +7,7 @@
 
 namespace jitquant {
 
-QParamValues uint8QParams(Builder& builder, const Grid& grid);
+QParamValues uint8QParams(Builder& builder, const UInt8QParams& qparams);
 QParamValues qparamsOfTensor(Builder& builder, Value* quantized);
 
 // The scale and zero point that a method of `module` returns when the graph runs.
@@ -39,8 +39,8 @@ Node* tripleChoice(Value* value);
 // Removes the pair or triple that ends in `value`, if nothing uses it.
 void removeUnusedPair(Value* value);
 
-// The node that set the grid of a quantized tensor, or of all in a list; null if that is not one node.
-Node* gridOrigin(Value* quantized);
-std::optional<Grid> knownGrid(Value* quantized, StaticValues& statics);
+// The node that set the qparams of a quantized tensor, or of all in a list; null if that is not one node.
+Node* qparamsOrigin(Value* quantized);
+std::optional<UInt8QParams> knownQParams(Value* quantized, StaticValues& statics);
 
 }  // namespace jitquant

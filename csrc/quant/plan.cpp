@@ -14,10 +14,10 @@ namespace jitquant {
 namespace {
 
 // Past this, the smallest part of a concatenation would lose three bits.
-constexpr double kMostCatRatio = 8;
-constexpr double kMostShareLost = 0.5;
+constexpr double kMaxCatRatio = 8;
+constexpr double kMaxShareLost = 0.5;
 // With fewer, widening the weights would be much of a layer's work.
-constexpr int64_t kLeastOutputsToWidenWeights = 32;
+constexpr int64_t kMinOutputsToWidenWeights = 32;
 
 Reason checkCalibration(const Layer& layer, Calibration& calibration) {
   if (hasRule(layer.node, Rule::Scalar)) return std::nullopt;
@@ -35,7 +35,7 @@ Reason checkCalibration(const Layer& layer, Calibration& calibration) {
 
 // Spectra and the like span many orders of magnitude. Their small values matter, though no SQNR shows it.
 bool spansTooMuch(int64_t probe, Calibration& calibration) {
-  return calibration.shareLost(probe) > kMostShareLost;
+  return calibration.shareLost(probe) > kMaxShareLost;
 }
 
 // Ops without a weight gain only by saving round trips, so they follow the tensors around them.
@@ -132,16 +132,16 @@ class WeightlessPlanner {
     }
     const bool pays = source == Source::Int8 && flow_.isWanted(output);
     const bool optional =
-        settings_.isTuned() && !layer.hasLearnedGrids && !choices_.contains(layer.report.name);
+        settings_.isTuned() && !layer.hasLearnedQParams && !choices_.contains(layer.report.name);
     return pays || !optional ? Reason()
                              : "it does not stand between int8 layers, so int8 would cost more than it saves";
   }
 
   Reason checkRanges(const Layer& layer, Value* output) {
     if (!hasFamily(layer.node, Family::Concat) || flow_.isWanted(output)) return std::nullopt;
-    const double whole = calibration_->grid(layer.probes.back()).scale;
+    const double whole = calibration_->qparams(layer.probes.back()).scale;
     const bool fits = std::ranges::all_of(layer.probes, [&](int64_t probe) {
-      return calibration_->grid(probe).scale * kMostCatRatio >= whole;
+      return calibration_->qparams(probe).scale * kMaxCatRatio >= whole;
     });
     return fits ? Reason() : "its inputs have very different ranges";
   }
@@ -156,37 +156,37 @@ class WeightlessPlanner {
   std::unordered_map<Value*, Source> sources_;
 };
 
-bool filtersSignal(const Layer& layer, StaticValues& statics) {
-  constexpr int64_t kMostSignalChannels = 2;
+bool readsRawSignal(const Layer& layer, StaticValues& statics) {
+  constexpr int64_t kMaxSignalChannels = 2;
   const auto conv = convOf(layer.node, statics);
-  return conv && conv->inputChannels <= kMostSignalChannels;
+  return conv && conv->inputChannels <= kMaxSignalChannels;
 }
 
 void planStatic(Layer& layer, bool isOpen, const Backend& backend, Calibration& calibration,
                 StaticValues& statics) {
   if (const Reason reason = checkCalibration(layer, calibration)) return layer.decline(*reason);
-  if (!isOpen || layer.hasLearnedGrids) return;
+  if (!isOpen || layer.hasLearnedQParams) return;
   const Choice fastest = backend.fastest(layer, statics);  // now that its length is known
   if (fastest.precision == Precision::Float) return layer.decline(fastest.reason);
   layer.report.precision = fastest.precision;
   const bool inputIsWide = spansTooMuch(layer.probes.front(), calibration);
-  const bool isShort = layer.outputLength && *layer.outputLength < kLeastOutputsToWidenWeights;
+  const bool isShort = layer.outputLength && *layer.outputLength < kMinOutputsToWidenWeights;
   const bool outputIsWide = spansTooMuch(layer.probes.back(), calibration);
-  const bool hasRowRanges =
-      backend.abilities().roundsForItself && !backend.lacksKernel(layer.node, formatOf(Precision::PerRow));
-  // Rounded weights would leak a spectrum's peaks into its valleys. For other wide tensors, a range for each
-  // window will do.
-  if ((outputIsWide && (!hasRowRanges || isShort || filtersSignal(layer, statics))) ||
+  const bool canRunPerRow = backend.capabilities().dynamicPrecision == Precision::PerRow &&
+                            !backend.lacksKernel(layer.node, formatOf(Precision::PerRow));
+  // An STFT stays in float, as rounded weights would leak its peaks into its valleys. For other tensors with
+  // a wide range, qparams for each window are enough.
+  if ((outputIsWide && (!canRunPerRow || isShort || readsRawSignal(layer, statics))) ||
       (inputIsWide && isShort))
     return layer.decline("its values span too wide a range: 8 bits would round most of them to zero");
   if (inputIsWide || outputIsWide)
-    layer.report.precision = hasRowRanges ? Precision::PerRow : Precision::WeightOnly;
+    layer.report.precision = canRunPerRow ? Precision::PerRow : Precision::WeightOnly;
 }
 
 std::optional<int64_t> windowsOf(const Layer& layer, const Backend& backend, const Calibration& calibration,
                                  StaticValues& statics) {
   if (canBeProduct(layer.node, statics)) return calibration.outputLength(layer);
-  const auto conv = backend.abilities().roundsForItself && layer.probes.size() == 2
+  const auto conv = backend.capabilities().perWindowConvolutions && layer.probes.size() == 2
                         ? convOf(layer.node, statics)
                         : std::nullopt;
   const auto output = conv ? calibration.channels(layer.probes.back(), conv->dims) : std::nullopt;
@@ -281,11 +281,11 @@ void plan(Program& program, Layers& layers, const Settings& settings, const Choi
     if (layer.has(Precision::Float)) withoutRanges.push_back(&layer);
   }
   storeWeightsOnly(withoutRanges, layers, calledMethods, settings.isTuned(), statics);
-  if (backend.abilities().linearBits == 4) narrowLinearWeights(layers, choices, statics);
+  if (backend.capabilities().linearBits == 4) narrowLinearWeights(layers, choices, statics);
 
-  if (calibration && settings.isTuned() && std::ranges::none_of(layers, &Layer::hasLearnedGrids)) {
+  if (calibration && settings.isTuned() && std::ranges::none_of(layers, &Layer::hasLearnedQParams)) {
     smoothLinearInputs(layers, isOpen, *calibration, statics);
-    if (!backend.abilities().roundsForItself) equalizeChannels(layers, *calibration, statics);
+    if (!backend.capabilities().perChannelActivations) equalizeChannels(layers, *calibration, statics);
   }
 
   const auto index = layersByNode(layers);

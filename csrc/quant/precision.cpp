@@ -17,7 +17,7 @@ Choice fromQConfig(const Op& op, const Scheme& scheme, Mode mode) {
 }
 
 Choice tunedDefault(const Layer& layer, Mode mode, const Backend& backend, StaticValues& statics) {
-  if (layer.hasLearnedGrids && mode != Mode::Dynamic) return {Precision::Static};
+  if (layer.hasLearnedQParams && mode != Mode::Dynamic) return {Precision::Static};
   if (mode == Mode::Auto || opOf(layer.node)->isLookup()) return backend.fastest(layer, statics);
   return {mode == Mode::Static ? Precision::Static : Precision::Dynamic};
 }
@@ -31,7 +31,7 @@ Reason checkKind(const Op& op, const Format& format) {
                        : "table8, table4 and their qconfigs are for embedding tables only";
 }
 
-Reason checkScheme(const Op& op, const Scheme& scheme, const Format& format, const WeightLimits& limits) {
+Reason checkScheme(const Op& op, const Scheme& scheme, const Format& format, const Backend& backend) {
   if (format.activations == ActivationMode::Static &&
       (scheme.activation.dtype != at::kQUInt8 || scheme.activation.axis || scheme.activation.placeholder)) {
     return "its qconfig must observe activations as quint8, per tensor";
@@ -40,7 +40,7 @@ Reason checkScheme(const Op& op, const Scheme& scheme, const Format& format, con
   if (scheme.weight.dtype != at::kQInt8 || scheme.weight.placeholder)
     return "its qconfig must observe weights as qint8";
   if (scheme.weight.axis.value_or(0) != 0) return "its qconfig must have the weight's channels on axis 0";
-  return scheme.weight.symmetric ? Reason() : limits.whySymmetric;
+  return scheme.weight.symmetric ? Reason() : backend.capabilities().whySymmetricWeights;
 }
 
 }  // namespace
@@ -55,7 +55,7 @@ void choosePrecision(Layer& layer, const Settings& settings, const Choice* choic
                 : settings.isTuned() ? tunedDefault(layer, settings.mode, backend, statics)
                                      : fromQConfig(op, scheme, settings.mode);
   if (wish.precision == Precision::Float) return layer.decline(wish.reason);
-  layer.followsKernels = op.rule != Rule::Weighted && backend.abilities().roundsForItself;
+  layer.mayBeQuantized = true;
 
   const Format format = formatOf(wish.precision);
   const bool becomesLinear = choice &&
@@ -65,12 +65,11 @@ void choosePrecision(Layer& layer, const Settings& settings, const Choice* choic
   if (!reason && format.weights == WeightFormat::Int4 && op.family != Family::Linear)
     reason = "only a linear layer can be int4";
   if (!reason && !becomesLinear) reason = backend.lacksKernel(node, format);
-  if (!reason) reason = checkScheme(op, scheme, format, backend.weightLimits(node, statics));
+  if (!reason) reason = checkScheme(op, scheme, format, backend);
   if (!reason) reason = whyNot(node, format, backend, statics);
   if (reason) return layer.decline(*reason);
 
-  if (wish.precision == Precision::Dynamic && backend.abilities().roundsForItself)
-    wish.precision = Precision::PerRow;
+  if (wish.precision == Precision::Dynamic) wish.precision = backend.capabilities().dynamicPrecision;
   // Two 4-bit values share a byte.
   if (wish.precision == Precision::Table4 && statics.tensor(node->input(0))->size(1) % 2 != 0)
     wish.precision = Precision::Table8;

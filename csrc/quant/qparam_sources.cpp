@@ -16,7 +16,7 @@ QParamValues deferred(const QParamValues& qparams) {
 }  // namespace
 
 QParamValues CalibratedSource::activation(Builder& builder, int64_t probe) {
-  return uint8QParams(builder, calibration_.grid(probe));
+  return uint8QParams(builder, calibration_.qparams(probe));
 }
 
 QParams CalibratedSource::chooseWeightQParams(const at::Tensor& weight, const Layer& layer) const {
@@ -32,10 +32,11 @@ QParams CalibratedSource::chooseWeightQParams(const at::Tensor& weight, const La
   }
   const bool isWeightOnly = layer.has(Precision::WeightOnly);
   const QParams own = isWeightOnly ? fullRangeRows(weight) : pairSafeRows(weight);
-  const auto learned = layer.hasLearnedGrids ? existingRowGrids(weight) : std::nullopt;
+  const auto learned = layer.hasLearnedQParams ? existingRowScales(weight) : std::nullopt;
   if (!learned) return own;
-  const auto input = layer.has(Precision::Static) ? calibration_.learnedGrid(layer.probes[0]) : std::nullopt;
-  const bool hasRoom = isWeightOnly || (input && input->highestLevel <= Grid::kLevels / 2) ||
+  const auto input =
+      layer.has(Precision::Static) ? calibration_.learnedQParams(layer.probes[0]) : std::nullopt;
+  const bool hasRoom = isWeightOnly || (input && input->qmax <= UInt8QParams::kQMax / 2) ||
                        (learned->scale >= own.scale).all().item<bool>();
   return hasRoom ? *learned : own;
 }
@@ -61,10 +62,10 @@ std::optional<at::Tensor> CalibratedSource::correctedBias(const Layer& layer, Va
   return bias;
 }
 
-std::optional<ChannelGrid> CalibratedSource::channelGrid(const Layer& layer) {
-  if (!channelGrids_) channelGrids_ = chooseChannelGrids(layers_, calibration_, statics_);
-  const auto found = channelGrids_->find(&layer);
-  return found == channelGrids_->end() ? std::nullopt : std::optional(found->second);
+std::optional<ChannelQParams> CalibratedSource::channelQParams(const Layer& layer) {
+  if (!inputQParams_) inputQParams_ = chooseChannelQParams(layers_, calibration_, statics_);
+  const auto found = inputQParams_->find(&layer);
+  return found == inputQParams_->end() ? std::nullopt : std::optional(found->second);
 }
 
 at::Tensor CalibratedSource::outputRange(const Layer& layer) {

@@ -1,7 +1,7 @@
 // Where the qparams of our own pipeline come from: constants, or calls that the device makes.
 #pragma once
 
-#include "quant/channel_grids.h"
+#include "quant/channel_qparams.h"
 #include "quant/pairs.h"
 
 namespace jitquant {
@@ -9,6 +9,9 @@ namespace jitquant {
 class QParamSource {
  public:
   virtual ~QParamSource() = default;
+
+  // Whether the device quantizes, so that no weight or qparam is known yet.
+  virtual bool isOnDevice() const { return false; }
 
   virtual QParamValues activation(Builder& builder, int64_t probe) = 0;
 
@@ -20,8 +23,8 @@ class QParamSource {
     return std::nullopt;
   }
 
-  // The grids of a static layer's input channels, if each can have its own.
-  virtual std::optional<ChannelGrid> channelGrid(const Layer&) { return std::nullopt; }
+  // For a static layer's input, if there are statistics for each channel.
+  virtual std::optional<ChannelQParams> channelQParams(const Layer&) { return std::nullopt; }
   virtual at::Tensor outputRange(const Layer&) { return {}; }
 };
 
@@ -34,7 +37,7 @@ class CalibratedSource : public QParamSource {
   QParamValues activation(Builder& builder, int64_t probe) override;
   QParamValues weight(Builder& builder, Value* weight, const Layer& layer) override;
   std::optional<at::Tensor> correctedBias(const Layer& layer, Value* weight, Value* scale) override;
-  std::optional<ChannelGrid> channelGrid(const Layer& layer) override;
+  std::optional<ChannelQParams> channelQParams(const Layer& layer) override;
   at::Tensor outputRange(const Layer& layer) override;
 
  private:
@@ -44,7 +47,7 @@ class CalibratedSource : public QParamSource {
   const Settings& settings_;
   Calibration& calibration_;
   StaticValues& statics_;
-  std::optional<ChannelGrids> channelGrids_;
+  std::optional<InputQParams> inputQParams_;
   std::map<std::tuple<size_t, int64_t, bool>, QParams> weights_;  // so that a shared weight is packed once
   std::map<std::pair<size_t, size_t>, at::Tensor>
       biases_;  // likewise, from the first method that has the layer
@@ -56,6 +59,7 @@ class DeviceSource : public QParamSource {
   DeviceSource(const Settings& settings, Module bookkeeping, std::string name)
       : settings_(settings), bookkeeping_(std::move(bookkeeping)), name_(std::move(name)) {}
 
+  bool isOnDevice() const override { return true; }
   QParamValues activation(Builder& builder, int64_t probe) override;
   QParamValues weight(Builder& builder, Value* weight, const Layer& layer) override;
 

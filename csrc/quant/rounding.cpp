@@ -5,12 +5,12 @@
 namespace jitquant {
 namespace {
 
-constexpr float kLeastScale = 1e-12F;
+constexpr float kMinScale = 1e-12F;
 constexpr float kLargestPair = 127;  // each of the two can round up by a half
 constexpr size_t kShortRow = 64;
 constexpr int kCandidates = 24;
 
-float leastSafeScale(std::span<const float> row) {
+float minSafeScale(std::span<const float> row) {
   float high = 0, nextHigh = 0, low = 0, nextLow = 0;
   for (const float weight : row) {
     if (weight > nextHigh) {
@@ -21,7 +21,7 @@ float leastSafeScale(std::span<const float> row) {
       low = std::min(weight, low);
     }
   }
-  return std::max(std::max(high + nextHigh, -low - nextLow) / kLargestPair, kLeastScale);
+  return std::max(std::max(high + nextHigh, -low - nextLow) / kLargestPair, kMinScale);
 }
 
 double squaredError(std::span<const float> row, float scale) {
@@ -30,13 +30,13 @@ double squaredError(std::span<const float> row, float scale) {
   return total;
 }
 
-// Few weights, as in a depthwise kernel, often fall much nearer to a slightly coarser grid.
+// Few weights, as in a depthwise kernel, often round much better with a slightly larger scale.
 float bestScale(std::span<const float> row) {
-  const float least = leastSafeScale(row);
-  if (row.size() > kShortRow) return least;
-  std::pair best{squaredError(row, least), least};
+  const float smallest = minSafeScale(row);
+  if (row.size() > kShortRow) return smallest;
+  std::pair best{squaredError(row, smallest), smallest};
   for (int i = 1; i < kCandidates; ++i) {
-    const float scale = least * (1 + 0.01F * static_cast<float>(i));
+    const float scale = smallest * (1 + 0.01F * static_cast<float>(i));
     best = std::min(best, {squaredError(row, scale), scale});
   }
   return best.second;
@@ -56,18 +56,18 @@ at::Tensor tapCoverage(const Conv& conv, const std::vector<int64_t>& extent) {
   return coverage;
 }
 
-// The coarsest grid that holds the row, or 0 if none does.
+// The largest scale of which all weights are int8 multiples, or 0 if there is none.
 float existingScale(std::span<const float> row) {
   constexpr float kTolerance = 2e-3F;  // of a step
   const auto [low, high] = std::ranges::minmax(row);
-  if (low == 0 && high == 0) return kLeastScale;
-  for (int levels = 1; levels <= (-low > high ? 128 : 127); ++levels) {
-    const float scale = std::max(-low, high) / static_cast<float>(levels);
-    const auto isOnGrid = [&](float weight) {
+  if (low == 0 && high == 0) return kMinScale;
+  for (int qmax = 1; qmax <= (-low > high ? 128 : 127); ++qmax) {
+    const float scale = std::max(-low, high) / static_cast<float>(qmax);
+    const auto isMultiple = [&](float weight) {
       return std::abs(weight / scale - std::nearbyint(weight / scale)) < kTolerance;
     };
-    // A coarse grid has no room for the bias, so it is divided as far as 7 bits allow.
-    if (std::ranges::all_of(row, isOnGrid)) return scale / static_cast<float>(std::max(1, 63 / levels));
+    // A large scale has no room for the bias, so it is divided as far as 7 bits allow.
+    if (std::ranges::all_of(row, isMultiple)) return scale / static_cast<float>(std::max(1, 63 / qmax));
   }
   return 0;
 }
@@ -90,11 +90,11 @@ QParams pairSafeRows(const at::Tensor& weight) {
 QParams fullRangeRows(const at::Tensor& weight) {
   return symmetricRows(weight, [](std::span<const float> row) {
     const auto [low, high] = std::ranges::minmax(row);
-    return std::max(std::max(-low, high) / 127, kLeastScale);
+    return std::max(std::max(-low, high) / 127, kMinScale);
   });
 }
 
-std::optional<QParams> existingRowGrids(const at::Tensor& weight) {
+std::optional<QParams> existingRowScales(const at::Tensor& weight) {
   const QParams qparams = symmetricRows(weight, existingScale);
   return qparams.scale.all().item<bool>() ? std::optional(qparams) : std::nullopt;
 }

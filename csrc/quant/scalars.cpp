@@ -40,16 +40,16 @@ Reason guardScalar(Node* node, Value* quantized, StaticValues& statics) {
   const auto number = constantScalar(node, statics);
   if (!number) return "its scalar is not constant";
   if (!isScalarSum(node)) return *number != 0 ? Reason() : "it multiplies by zero";
-  const auto grid = knownGrid(quantized, statics);
+  const auto grid = knownQParams(quantized, statics);
   if (!grid) return std::nullopt;
   const double steps = std::abs(*number) / grid->scale;
   if (steps > 0 && steps < 1) return "its scalar is smaller than one int8 step";
-  return steps <= kMostWidening * Grid::kLevels ? Reason()
-                                                : "its scalar is far larger than the tensor's range";
+  return steps <= kMostWidening * UInt8QParams::kQMax ? Reason()
+                                                      : "its scalar is far larger than the tensor's range";
 }
 
 QParamValues scalarQParams(Builder& builder, Node* node, Value* quantized, StaticValues& statics) {
-  const auto grid = knownGrid(quantized, statics);
+  const auto grid = knownQParams(quantized, statics);
   double number = *statics.number(node->input(1));
   if (grid && isScalarSum(node)) {  // the kernel adds a whole number of steps
     number = std::nearbyint(number / grid->scale) * grid->scale;

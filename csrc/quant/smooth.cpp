@@ -57,8 +57,9 @@ class NoiseModel {
     constexpr double kWeightLevels = 64;
     const ChannelStats seen = input_.transformed(shift, factor);
     const double step =
-        roundsInput_ ? Grid::spanning(seen.low().min().item<double>(), seen.high().max().item<double>()).scale
-                     : 0;
+        roundsInput_
+            ? UInt8QParams::spanning(seen.low().min().item<double>(), seen.high().max().item<double>()).scale
+            : 0;
     const at::Tensor weightSteps = (weights_ * factor.to(at::kFloat)).amax(1).to(at::kDouble) / kWeightLevels;
     const at::Tensor noise = step * step * (energies_ * factor.square()).sum() +
                              weightSteps.square().sum() * seen.meanSquare().sum();
@@ -319,8 +320,8 @@ class Smoother {
     constexpr double kHeadroom = 1.25;
     SeenChannels seen = *calibration_.channels(probe, 0);
     seen.stats = seen.stats.transformed(smoothing.shift, smoothing.factor);
-    const Grid grid = Grid::spanning(kHeadroom * seen.stats.low().min().item<double>(),
-                                     kHeadroom * seen.stats.high().max().item<double>());
+    const UInt8QParams grid = UInt8QParams::spanning(kHeadroom * seen.stats.low().min().item<double>(),
+                                                     kHeadroom * seen.stats.high().max().item<double>());
     return calibration_.derive(probe, seen, grid);
   }
 

@@ -6,7 +6,6 @@
 #include "quant/pairs.h"
 
 namespace jitquant {
-namespace {
 
 bool isVerifying() {
   static const bool verifying = std::getenv("JITQUANT_VERIFY") != nullptr;
@@ -16,6 +15,8 @@ bool isVerifying() {
 void expect(bool holds, std::string_view invariant, const std::string& where) {
   if (!holds) throw std::logic_error(c10::str("internal assert: expected that ", invariant, ", at ", where));
 }
+
+namespace {
 
 void forEachNode(const Program& program, const std::function<void(Node*)>& check) {
   for (const Method& method : program.methods) {
@@ -95,7 +96,7 @@ void verifyPlacement(const Program& program, const Layers& layers, const Placeme
   for (const auto& placed : std::views::values(placement)) {
     for (const PlacedOp& op : placed) {
       expect(nodes.contains(op.node), "a record's op is in the graph", op.layer ? op.layer->report.name : "");
-      if (op.layer && op.layer->has(Precision::Float)) continue;  // it is for the backend to take in
+      if (op.layer && op.layer->has(Precision::Float)) continue;
       if (!op.weights.empty() || op.output) verifyRecord(op);
       ++records[op.layer];
     }

@@ -6,10 +6,15 @@
 
 namespace jitquant {
 
+bool isVerifying();
+
+// Throws std::logic_error unless the invariant holds.
+void expect(bool holds, std::string_view invariant, const std::string& where);
+
 // No call is left whose target is known, and each write that can be private is.
 void verifyFlat(const Program& program);
 
-// Also, no layer is hidden in another spelling: a product with a constant matrix, or padding by name.
+// Also, no layer is hidden in another spelling: a matmul with a constant matrix, or padding by name.
 void verifyCanonical(const Program& program);
 
 // Names are unique. A layer has a reason if, and only if, it is in float; else it has passed its guard.

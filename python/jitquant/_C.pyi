@@ -4,7 +4,7 @@ from torch._C import Graph, ScriptModule
 
 _QConfigs: TypeAlias = dict[str, tuple[ScriptModule, ScriptModule] | None]
 _Choices: TypeAlias = dict[str, tuple[str, str]]  # layer name: precision, and the reason for float
-_Row: TypeAlias = tuple[str, str, str, str, str, str, str, int]
+_Row: TypeAlias = tuple[str, str, str, str, str, str, str, int, str]
 
 class Backend: ...
 class TorchBackend(Backend): ...

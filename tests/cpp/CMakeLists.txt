@@ -2,7 +2,7 @@ find_package(GTest REQUIRED)
 file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
 add_executable(jitquant_tests ${test_sources})
 target_include_directories(jitquant_tests PRIVATE ${PROJECT_SOURCE_DIR}/csrc)
-target_link_libraries(jitquant_tests PRIVATE jitquant::core GTest::gtest_main)
+target_link_libraries(jitquant_tests PRIVATE jitquant::core jitquant::runtime GTest::gtest_main)
 target_precompile_headers(jitquant_tests REUSE_FROM jitquant_core)
 jitquant_compile_options(jitquant_tests)
 # The precompiled header was made with -fPIC, and does not load under -fPIE.

@@ -1,4 +1,4 @@
-#include "quant/propagate.h"
+#include "backend/torch/propagate.h"
 
 #include "backend/torch/torch_backend.h"
 #include "compat/propagate.h"

@@ -65,25 +65,6 @@ TEST(Packing, StaysNearTheWeights) {
   }
 }
 
-TEST(Packing, CancelsErrorsOverTheTapsAndLeavesSumsOf16BitsTheirRoom) {
-  for (int seed = 0; seed < 200; ++seed) {
-    Dice dice(seed);
-    const int64_t taps = dice.between(2, 25), channels = dice.between(1, 9), depth = taps * channels;
-    const Floats weights = dice.weights(depth);
-    Bytes packed(packedBytes(1, depth, WeightType::Int8));
-    float scale, sum;
-    packMatrix(weights.data(), 1, depth, WeightType::Int8, {packed.data(), &scale, &sum}, taps);
-    const Doubles values = unpacked(packed.data(), 1, depth, 8);
-    Doubles errors(channels), positive(depth), negative(depth);
-    for (int64_t i = 0; i < depth; ++i) {
-      errors[i % channels] += values[i] - weights[i] / scale;
-      (values[i] > 0 ? positive : negative)[i / 8 * 8 + i % 4 / 2 * 2] += values[i];
-    }
-    EXPECT_LE(largestOf(errors), 1.5);
-    EXPECT_LE(std::max(largestOf(positive), largestOf(negative)), 128);
-  }
-}
-
 TEST(Packing, RefusesWeightsThatAreNotFinite) {
   Floats weights{1, NAN}, columns(2);
   Bytes packed(packedBytes(1, 2, WeightType::Int4));

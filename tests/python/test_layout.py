@@ -28,6 +28,8 @@ FOLDERS = [
     "backend",
     "quant",
     "backend/torch",
+    "backend/native/graph",
+    "backend/native/passes",
     "backend/native",
     "compat",
     "pipeline",

@@ -1,17 +1,22 @@
-// Finds the activation that alone reads a value, however the model spells it.
+// Where the native backend quantizes activations. Its kernels quantize their own inputs, so the graph gets no
+// Q/DQ nodes: each layer gets the qparams of its input, and quantizeEdges later moves that work to producers.
 #pragma once
 
-#include "backend/native/native_graph.h"
+#include "quant/qparam_sources.h"
 
-namespace jitquant {
+namespace jitquant::native {
 
-struct FoundActivation {
-  runtime::Activation kind;
-  double alpha = 0, beta = 0;
-  std::vector<Node*> nodes = {};  // in program order; only the last one's result is read elsewhere
+struct LayerStatistics {
+  std::optional<ChannelQParams> input;  // without them, a static layer has one scale from its probe
+  at::Tensor outputRange;
 };
 
-// Readers of only the value's shape do not count.
-std::optional<FoundActivation> findActivation(Value* value, NativeGraph& native);
+struct ActivationPlacement {
+  QParamSource& source;
+  std::unordered_map<const Layer*, LayerStatistics> layers;
+};
 
-}  // namespace jitquant
+// Before any graph is edited, as layers in different methods can share their qparams.
+ActivationPlacement placeActivations(const Layers& layers, QParamSource& source);
+
+}  // namespace jitquant::native

@@ -1,36 +1,29 @@
 #include "backend/native/native_backend.h"
 
-#include "backend/native/passes.h"
+#include "backend/native/compile.h"
+#include "backend/native/import.h"
 #include "ops/table.h"
-#include "transforms/speed/speed.h"
-#include "transforms/speed/views.h"
-#include "transforms/writes.h"
 
 namespace jitquant {
 namespace {
 
-// So few windows show calibration little, and cost little to round one by one.
-constexpr int64_t kMostRowWindows = 8;
-constexpr int64_t kLeastOutputsOfRow = 256, kMostFloatTaps = 16;
+// A convolution with at most this many windows shows calibration little, and is cheap to quantize per window.
+constexpr int64_t kMaxWindowsForPerRow = 8;
+// From this many output channels, quantizing each window of a 1-D convolution is a small part of its GEMM.
+constexpr int64_t kMinOutputsForPerRow = 256;
+// A 1-D convolution of one channel with at most this many taps is a filter on raw audio, and stays in float.
+constexpr int64_t kMaxFloatTaps = 16;
 
 std::string formatOp() {
   return c10::str("jitquant::needs_runtime_format_", 1);
 }
 
-bool hasRowKernel(Node* conv) {
+bool hasPerRowKernel(Node* conv) {
   Value* flag = argument(conv, "transposed");
   const bool transposed =
       flag ? torch::jit::constant_as<bool>(flag) != false
            : std::string_view(conv->kind().toQualString()).starts_with("aten::conv_transpose");
   return !transposed && torch::jit::constant_as<int64_t>(argument(conv, "groups")) == 1;
-}
-
-// A convolution that stays in float is still called in the runtime, which spares the layers around it a
-// change of layout, and a small one torch's setting up.
-bool staysWithTorch(const Layer& layer, StaticValues& statics) {
-  if (!layer.has(Precision::Float) || layer.followsKernels) return false;
-  const Conv conv = *convOf(layer.node, statics);
-  return conv.groups > 1 || !conv.paddingMode.empty() || !geometryOf(conv).isValid();
 }
 
 }  // namespace
@@ -39,6 +32,14 @@ NativeBackend::NativeBackend(int64_t linearBits) : linearBits_(linearBits) {
   if (torch::jit::getAllOperatorsFor(Symbol::fromQualString(formatOp())).empty())
     fail("the native backend needs its runtime library, in format ", runtime::kFormatVersion,
          ", to be loaded");
+}
+
+Capabilities NativeBackend::capabilities() const {
+  return {.dynamicPrecision = Precision::PerRow,
+          .perChannelActivations = true,
+          .perWindowConvolutions = true,
+          .has1dUpsampling = true,
+          .linearBits = linearBits_};
 }
 
 Reason NativeBackend::lacksKernel(Node* layer, const Format& format) const {
@@ -50,14 +51,14 @@ Reason NativeBackend::lacksKernel(Node* layer, const Format& format) const {
   if (op.family != Family::Conv || format.activations == ActivationMode::Float) return std::nullopt;
   if (format.activations == ActivationMode::Dynamic)
     return "it has only a static kernel, which needs calibration";
-  return hasRowKernel(layer) ? Reason()
-                             : "a grouped or transposed convolution cannot have a range for each row";
+  return hasPerRowKernel(layer) ? Reason()
+                                : "a grouped or transposed convolution cannot have a range for each row";
 }
 
 Reason NativeBackend::exceedsLimits(Node* op, const Format& format, StaticValues& statics) const {
   if (format.activations == ActivationMode::Float) return std::nullopt;
   if (const auto conv = convOf(op, statics))
-    return conv->paddingMode.empty() && geometryOf(*conv).isValid()
+    return conv->paddingMode.empty() && native::geometryOf(*conv).isValid()
                ? Reason()
                : "its window, stride or padding is beyond what the kernel takes";
   const auto isTooWide = [&](const Use& use) {
@@ -72,62 +73,29 @@ Choice NativeBackend::fastest(const Layer& layer, StaticValues& statics) const {
   const Op& op = *opOf(layer.node);
   if (op.isLookup()) return {Precision::Table8};
   if (op.family != Family::Conv) return {Precision::PerRow};
-  if (!layer.outputLength || !hasRowKernel(layer.node)) return {Precision::Static};
+  if (!layer.outputLength || !hasPerRowKernel(layer.node)) return {Precision::Static};
   const Conv conv = *convOf(layer.node, statics);
-  if (conv.dims == 1 && conv.inputChannels == 1 && conv.window[0] <= kMostFloatTaps)
+  if (conv.dims == 1 && conv.inputChannels == 1 && conv.window[0] <= kMaxFloatTaps)
     return {Precision::Float, "it sums so few values that int8 would save nothing"};
-  // The loudness of a sequence changes over time, and with many outputs a range for each window costs little.
-  const bool isLikeLinear = conv.dims == 1 && conv.outputChannels >= kLeastOutputsOfRow;
-  return {isLikeLinear || *layer.outputLength <= kMostRowWindows ? Precision::PerRow : Precision::Static};
+  // The loudness of a sequence changes over time, which qparams for each window follow.
+  const bool isLikeLinear = conv.dims == 1 && conv.outputChannels >= kMinOutputsForPerRow;
+  return {isLikeLinear || *layer.outputLength <= kMaxWindowsForPerRow ? Precision::PerRow
+                                                                      : Precision::Static};
 }
 
 // Rough, and meant for ranking, on the scale of the torch backend's.
 double NativeBackend::cost(const Workload& work, const Format& format) const {
-  constexpr double kInt8Product = 0.3, kWeightByte = 2, kPass = 6;
+  constexpr double kInt8Gemm = 0.3, kWeightByte = 2, kPass = 6;
   if (format.activations == ActivationMode::Float)
     return work.multiplyAdds + 4 * kWeightByte * work.weights + 2 * kPass * work.activations;
   const double bytes = format.weights == WeightFormat::Int4 ? 0.625 : 1,
                passes = format.activations == ActivationMode::Static ? 0.25 : 1;
-  return kInt8Product * work.multiplyAdds + bytes * kWeightByte * work.weights +
+  return kInt8Gemm * work.multiplyAdds + bytes * kWeightByte * work.weights +
          passes * kPass * work.activations;
 }
 
-void NativeBackend::lower(Program& program, const Placement& placement, Lowering lowering,
-                          StaticValues& statics) const {
-  std::list<NativeGraph> graphs;
-  for (Method& method : program.methods) {
-    Graph& graph = *method.graph;
-    const auto found = placement.find(&graph);
-    if (found == placement.end() || std::ranges::all_of(found->second, [](const PlacedOp& op) {
-          return op.layer->has(Precision::Float);
-        }))
-      continue;
-    if (lowering == Lowering::Tuned) removeIdleOps(graph, statics);
-    privatizeWrites(graph);
-    NativeGraph& native = graphs.emplace_back(graph, found->second, statics);
-    std::erase_if(native.records,
-                  [&](const auto& entry) { return staysWithTorch(*entry.second->layer, statics); });
-    if (lowering != Lowering::Tuned) continue;
-    simplifyViews(graph, native.shapes, native.aliasing, statics);
-    native.removeDeadCode();
-    callNorms(native);
-    callAttention(native);
-    callRotations(native);
-  }
-
-  std::vector<Head> heads;
-  for (NativeGraph& native : graphs) callLayers(native, heads);
-  callTables(graphs, heads, statics);
-  for (NativeGraph& native : graphs) {
-    native.removeDeadCode();
-    fillPrologues(native);
-    native.removeDeadCode();
-    fillEpilogues(native);
-    native.removeDeadCode();
-    handOverInt8(native);
-    native.protectViews();
-    native.removeDeadCode();
-  }
+void NativeBackend::lower(const LoweringJob& job) const {
+  if (job.lowering != Lowering::Debug) native::compile(job);
 }
 
 std::optional<Method> NativeBackend::requirement(const Module& root) const {

@@ -1,7 +1,5 @@
 // Our own kernels: `jitquant::` ops on plain tensors, from the library in runtime/.
-//
-// Each layer first becomes a call from floats to floats. The ops around it then move into its prologue and
-// epilogue, and last, a tensor that only calls read is handed over in int8.
+// compile.h has the steps from a plan to their calls.
 #pragma once
 
 #include "backend/backend.h"
@@ -10,18 +8,15 @@ namespace jitquant {
 
 class NativeBackend final : public Backend {
  public:
-  // The runtime must be loaded, as its ops pack the weights.
+  // The runtime must be loaded, as its ops arrange the weights.
   explicit NativeBackend(int64_t linearBits);
 
-  Abilities abilities() const override {
-    return {.roundsForItself = true, .linearBits = linearBits_, .upsamplesLines = true};
-  }
+  Capabilities capabilities() const override;
   Reason lacksKernel(Node* layer, const Format& format) const override;
   Reason exceedsLimits(Node* op, const Format& format, StaticValues& statics) const override;
   Choice fastest(const Layer& layer, StaticValues& statics) const override;
   double cost(const Workload& work, const Format& format) const override;
-  void lower(Program& program, const Placement& placement, Lowering lowering,
-             StaticValues& statics) const override;
+  void lower(const LoweringJob& job) const override;
   std::optional<Method> requirement(const Module& root) const override;
 
  private:

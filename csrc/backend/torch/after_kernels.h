@@ -6,13 +6,13 @@
 
 namespace jitquant {
 
-// A float activation after an int8 1-D convolution runs in the kernel's own channels-last order.
+// A float activation after an int8 1-D convolution runs in the kernel's own NHWC order.
 void keepChannelsLast(Graph& graph, const BatchChecks& checks, StaticValues& statics);
 
-// A convolution makes its input channels-last. For an image, a channel shuffle does that six times as fast.
+// A convolution makes its input NHWC. For an image, a channel shuffle does that six times as fast.
 void interleaveImages(Graph& graph, const BatchChecks& checks, StaticValues& statics);
 
-// A global average pool calls the pooling kernel, which suits channels-last memory better than `mean`.
+// A global average pool calls the pooling kernel, which suits NHWC memory better than `mean`.
 void poolChannelsLast(Graph& graph);
 
 // An activation overwrites a kernel's result that nothing else reads.

@@ -37,7 +37,7 @@ def f(factor: Optional[float], x: Tensor, size: List[int], dim: int) -> bool:
 )";
 
 Value* scaleOf(Builder& builder, Value* quantized, StaticValues& statics) {
-  Node* origin = gridOrigin(quantized);
+  Node* origin = qparamsOrigin(quantized);
   const bool isStatic = origin && statics.isStatic(origin->input(1));
   return isStatic ? builder.reuse(origin->input(1)) : qparamsOfTensor(builder, quantized).scale;
 }

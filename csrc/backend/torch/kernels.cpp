@@ -54,7 +54,7 @@ bool isSurelyBatched(Value* tensor) {
 std::string Packings::variantFor(const PlacedOp& op, Value* outputScale, StaticValues& statics) {
   const auto weight = statics.identity(op.weights[0].quantized);
   const size_t output = statics.identity(outputScale).value_or(0);
-  const auto input = knownGrid(op.inputs[0], statics);
+  const auto input = knownQParams(op.inputs[0], statics);
   const bool fits =
       weight && input &&
       outputs_.try_emplace({*weight, static_cast<float>(input->scale)}, output).first->second == output;

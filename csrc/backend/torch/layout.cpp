@@ -8,7 +8,7 @@
 namespace jitquant {
 namespace {
 
-// A contiguous tensor of one channel can still have the strides of a channels-last one.
+// A contiguous tensor of one channel can still have the strides of an NHWC one.
 constexpr const char* kPlainStrides = "def f(x: Tensor):\n    return x.flatten().reshape(x.size())";
 
 // Whether the user hands the tensor itself on towards the caller or into the module's state.
@@ -68,16 +68,16 @@ void makeContiguousForFloatUsers(Node* dequantize, const Aliasing& aliasing) {
 
 }  // namespace
 
-// A channels-last tensor can have any stride in a dimension of size one, and the kernels for pooling and
+// An NHWC tensor can have any stride in a dimension of size one, and the kernels for pooling and
 // upsampling then disagree with themselves about its layout. A 1-D pool adds such a dimension itself.
 bool misreadsLayout(Node* op, Value* quantized, at::QEngine engine) {
   const Op& row = *opOf(op);
   if (row.family == Family::Pool && row.spatialDims == 1) {
-    Node* origin = gridOrigin(quantized);
+    Node* origin = qparamsOrigin(quantized);
     if (!origin || !is(origin->input(0)->node(), "aten::linear")) return true;
   }
   if (row.spatialDims > 0) return mayHaveOddStrides(quantized);
-  // qnnpack's clamp is wrong on any channels-last tensor.
+  // qnnpack's clamp is wrong on any NHWC tensor.
   return row.family == Family::Clamp && engine == at::QEngine::QNNPACK;
 }
 

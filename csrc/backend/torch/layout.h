@@ -1,4 +1,4 @@
-// int8 kernels return channels-last memory, where float ones return contiguous memory.
+// int8 kernels return NHWC memory, where float ones return contiguous memory.
 #pragma once
 
 #include "analysis/aliasing.h"
@@ -16,7 +16,7 @@ void protectViews(Graph& graph, const Aliasing& aliasing);
 // contiguous.
 void keepViewsWorking(Graph& graph, const Aliasing& aliasing);
 
-// Whether the op will be a kernel that returns channels-last memory.
+// Whether the op will be a kernel that returns NHWC memory.
 bool changesLayout(Node* node);
 
 // So that the caller can take views of them too: each result whose layout may follow that of one of the

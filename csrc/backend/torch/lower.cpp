@@ -2,8 +2,8 @@
 
 #include "backend/torch/fallback.h"
 #include "backend/torch/kernel_table.h"
+#include "backend/torch/weights.h"
 #include "ir/marks.h"
-#include "quant/weights.h"
 
 namespace jitquant {
 namespace {
@@ -15,7 +15,7 @@ def f(q: Tensor, amounts: List[int]) -> Tensor:
     return torch._make_per_tensor_quantized_tensor(padded, q.q_scale(), q.q_zero_point())
 )";
 
-// On integers, as qnnpack's clamp scrambles channels-last tensors.
+// On integers, as qnnpack's clamp scrambles NHWC tensors.
 constexpr const char* kClamp = R"(
 def f(q: Tensor, low: int, high: int) -> Tensor:
     return torch._make_per_tensor_quantized_tensor(q.int_repr().clamp(low, high), q.q_scale(), q.q_zero_point())
@@ -26,7 +26,7 @@ def f(bound: float, scale: float, zero_point: int) -> int:
     return int(min(max(round(bound / scale) + zero_point, 0.0), 255.0))
 )";
 
-// The kernel saturates at the ends of its grid, which often lie within the bounds already.
+// The kernel saturates at the ends of its quantized range, which often lie within the bounds already.
 Value* clampIfNeeded(Builder& builder, Value* quantized, const Bounds& bounds, const StaticCall& call,
                      StaticValues& statics) {
   if (std::isinf(bounds.high) && (call.relu || std::isinf(bounds.low))) return quantized;
@@ -35,7 +35,7 @@ Value* clampIfNeeded(Builder& builder, Value* quantized, const Bounds& bounds, c
                              : builder.script(kLevel, {bound, call.scale, call.zeroPoint});
   };
   Value* low = call.relu ? builder.constant(0) : level(bounds.low, 0);
-  Value* high = level(bounds.high, Grid::kLevels);
+  Value* high = level(bounds.high, UInt8QParams::kQMax);
   Value* needed = builder.script("def f(low: int, high: int):\n    return high - low < 255", {low, high});
   const auto clamp = [&](Builder& here) { return here.script(kClamp, {quantized, low, high}); };
   if (const auto known = statics.number(needed)) return *known != 0 ? clamp(builder) : quantized;
@@ -51,7 +51,7 @@ Lowered lowerStatic(Builder& builder, const PlacedOp& op, const LoweringContext&
   return lowered;
 }
 
-// The kernel derives the grid that placement gave the output.
+// The kernel derives the qparams that placement gave the output.
 Lowered lowerScalar(Builder& builder, const PlacedOp& op, StaticValues& statics) {
   const std::string kernel = c10::str(kernelOf(*opOf(op.node)).name, op.activation ? "_relu" : "");
   return {kernel, {builder.call(kernel, {op.inputs[0], *statics.number(op.node->input(1))})}};
@@ -93,7 +93,7 @@ Lowered lowerOp(const PlacedOp& op, const LoweringContext& context) {
 }  // namespace
 
 void lowerGraph(Graph& graph, const std::vector<PlacedOp>& placed, const LoweringContext& context) {
-  // Nothing is replaced during the walk, so that an op's operands can still be asked for their grids.
+  // Nothing is replaced during the walk, so that an op's operands can still be asked for their qparams.
   std::vector<std::pair<Value*, Value*>> replacements;
   for (const PlacedOp& op : placed) {
     const Lowered lowered = lowerOp(op, context);

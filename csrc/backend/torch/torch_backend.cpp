@@ -4,15 +4,17 @@
 #include "backend/torch/layout.h"
 #include "backend/torch/limits.h"
 #include "backend/torch/lower.h"
+#include "backend/torch/place.h"
 #include "backend/torch/speed.h"
+#include "quant/verify.h"
 #include "transforms/speed/speed.h"
 #include "transforms/writes.h"
 
 namespace jitquant {
 namespace {
 
-// A 1-D convolution's kernel costs more to start than these take as a dynamic matrix product.
-constexpr int64_t kMostDynamicOutputs = 2;
+// A 1-D convolution's kernel costs more to start than these take as a dynamic GEMM.
+constexpr int64_t kMaxDynamicOutputs = 2;
 
 void tuneAroundKernels(Graph& graph, const BatchChecks& checks, StaticValues& statics) {
   removeIdleOps(graph, statics);
@@ -27,6 +29,12 @@ void tuneAroundKernels(Graph& graph, const BatchChecks& checks, StaticValues& st
 }
 
 }  // namespace
+
+Capabilities TorchBackend::capabilities() const {
+  return {.fullRangeSaturates = fullRangeSaturates(),
+          .whySymmetricWeights =
+              engine_ == at::QEngine::ONEDNN ? "the onednn engine needs symmetric weights" : Reason()};
+}
 
 Reason TorchBackend::lacksKernel(Node* layer, const Format& format) const {
   const Op& op = *opOf(layer);
@@ -61,7 +69,7 @@ Choice TorchBackend::fastest(const Layer& layer, StaticValues& statics) const {
     return {Precision::Float, "the int8 kernel for this grouped shape is slower than float"};
   if (canBeProduct(layer.node, statics)) {
     if (!layer.outputLength) return {Precision::Static};  // until calibration has shown it
-    if (hasDynamicKernels && *layer.outputLength <= kMostDynamicOutputs) return {Precision::Dynamic};
+    if (hasDynamicKernels && *layer.outputLength <= kMaxDynamicOutputs) return {Precision::Dynamic};
   }
   return {conv && gathersTooSlowly(*conv) ? Precision::WeightOnly : Precision::Static};
 }
@@ -80,13 +88,10 @@ double TorchBackend::cost(const Workload& work, const Format& format) const {
 
 WeightLimits TorchBackend::weightLimits(Node* layer, StaticValues& statics) const {
   const auto conv = convOf(layer, statics);
-  return {.sevenBits = hasFamily(layer, Family::Cell),
-          .oneScale = conv && conv->transposed,
-          .whySymmetric =
-              engine_ == at::QEngine::ONEDNN ? "the onednn engine needs symmetric weights" : Reason()};
+  return {.sevenBits = hasFamily(layer, Family::Cell), .oneScale = conv && conv->transposed};
 }
 
-void TorchBackend::adaptShapes(Graph& graph, StaticValues& statics) const {
+void TorchBackend::prepare(Graph& graph, StaticValues& statics) const {
   absorbPadding(graph, statics);
 }
 
@@ -101,8 +106,21 @@ void TorchBackend::protectLayout(Graph& graph) const {
   makeResultsContiguous(graph, [](Node* node) { return changesLayout(node); });
 }
 
-void TorchBackend::lower(Program& program, const Placement& placement, Lowering lowering,
-                         StaticValues& statics) const {
+void TorchBackend::lower(const LoweringJob& job) const {
+  if (job.lowering == Lowering::Tuned) {
+    multiplyShortConvs(job.layers, job.statics);
+    foldFactors(job.layers, job.statics);
+    mergeProjections(job.layers, job.statics);
+  }
+  const Placement placement =
+      placeQuantDequant(job.program, job.layers, job.settings, *this, job.source, job.statics);
+  if (job.lowering != Lowering::Debug)
+    lowerPlacement(job.program, job.layers, placement, job.lowering, job.statics);
+}
+
+void TorchBackend::lowerPlacement(Program& program, const Layers& layers, const Placement& placement,
+                                  Lowering lowering, StaticValues& statics) const {
+  verifyPlacement(program, layers, placement);
   Packings packings;
   std::map<Graph*, BatchChecks> checks;
   for (Method& method : program.methods) {
@@ -111,7 +129,8 @@ void TorchBackend::lower(Program& program, const Placement& placement, Lowering 
       lowerGraph(graph, placement.at(&graph), {statics, packings, checks[&graph]});
     privatizeWrites(graph);
   }
-  if (lowering != Lowering::Tuned) return;
+  // Without a kernel the result can be exported, which the tuned branches on data would prevent.
+  if (lowering != Lowering::Tuned || !isAnyQuantized(layers)) return;
   StaticValues lowered(program);
   for (Method& method : program.methods)
     tuneAroundKernels(*method.graph, checks[method.graph.get()], lowered);

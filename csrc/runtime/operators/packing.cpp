@@ -34,7 +34,7 @@ Results calls::packWeight(Context& context, Arguments& arguments) {
   for (int64_t i = 0; i < count; ++i) {
     float* scales = columns.as<float>() + i * n;
     packMatrix(values + i * n * k, n, k, type,
-               {packed.as<uint8_t>() + i * packedBytes(n, k, type), scales, scales + count * n}, taps);
+               {packed.as<uint8_t>() + i * packedBytes(n, k, type), scales, scales + count * n});
   }
   return {packed, columns};
 }

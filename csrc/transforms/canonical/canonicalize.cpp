@@ -21,7 +21,7 @@ void hoistActivations(Graph& graph, StaticValues& statics) {
   }
 }
 
-LearnedGrids canonicalize(Program& program, bool liftsLineUpsampling) {
+LearnedRanges canonicalize(Program& program, bool liftsLineUpsampling) {
   bool decomposed = false;
   for (StaticValues before(program); Method& method : program.methods)
     resolveWeightSplits(*method.graph, before);
@@ -33,7 +33,7 @@ LearnedGrids canonicalize(Program& program, bool liftsLineUpsampling) {
   }
   if (decomposed) simplify(program);
 
-  LearnedGrids learned;
+  LearnedRanges learned;
   if (learned.replaceFakeQuantization(program)) simplify(program);
   bool widened = false;
   for (StaticValues before(program); Method& method : program.methods)

@@ -8,7 +8,7 @@
 namespace jitquant {
 
 // All of the rewrites below, on a flat program.
-LearnedGrids canonicalize(Program& program, bool liftsLineUpsampling);
+LearnedRanges canonicalize(Program& program, bool liftsLineUpsampling);
 
 // A layer whose weight is not float32, or is cast to its input's dtype, computes in float32 between two
 // casts. Casts between such layers cancel.

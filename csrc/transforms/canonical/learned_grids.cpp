@@ -63,7 +63,7 @@ std::optional<double> soleNumber(Value* value, StaticValues& statics) {
 
 }  // namespace
 
-bool LearnedGrids::replaceFakeQuantization(Program& program) {
+bool LearnedRanges::replaceFakeQuantization(Program& program) {
   for (Method& method : program.methods) {
     for (Node* node : allNodes(*method.graph)) {
       found_ |= isFakeQuantization(node);
@@ -80,12 +80,12 @@ bool LearnedGrids::replaceFakeQuantization(Program& program) {
   return true;
 }
 
-void LearnedGrids::replace(Node* node, StaticValues& statics) {
+void LearnedRanges::replace(Node* node, StaticValues& statics) {
   const auto scale = soleNumber(node->input(1), statics), zeroPoint = soleNumber(node->input(2), statics);
   const auto least = statics.number(node->input(3)), most = statics.number(node->input(4));
   // With fewer than 7 bits, the rounding itself is part of what the model computes.
-  if (!scale || !zeroPoint || !least || !most || *scale <= 0 || *most - *least > Grid::kLevels ||
-      *most - *least < Grid::kLevels / 2 - 1)
+  if (!scale || !zeroPoint || !least || !most || *scale <= 0 || *most - *least > UInt8QParams::kQMax ||
+      *most - *least < UInt8QParams::kQMax / 2 - 1)
     return;
   const double zero = std::clamp(std::nearbyint(*zeroPoint), *least, *most);
   Bounds bounds{(*least - zero) * *scale, (*most - zero) * *scale};
@@ -111,7 +111,7 @@ void LearnedGrids::replace(Node* node, StaticValues& statics) {
   if (merges) before->destroy();
 }
 
-std::optional<LearnedGrid> LearnedGrids::of(Value* value) const {
+std::optional<LearnedQParams> LearnedRanges::of(Value* value) const {
   for (;; value = value->node()->input(0)) {
     if (const auto found = byValue_.find({value->owningGraph(), value->unique()}); found != byValue_.end())
       return found->second;

@@ -8,13 +8,13 @@
 
 namespace jitquant {
 
-class LearnedGrids {
+class LearnedRanges {
  public:
   // Returns whether there were any.
   bool replaceFakeQuantization(Program& program);
 
   // The grid that an activation is on: that of the last such op, if only exact ops came after it.
-  std::optional<LearnedGrid> of(Value* value) const;
+  std::optional<LearnedQParams> of(Value* value) const;
 
   bool empty() const { return !found_; }
 
@@ -22,7 +22,7 @@ class LearnedGrids {
   void replace(Node* node, StaticValues& statics);
 
   bool found_ = false;
-  std::map<std::pair<const Graph*, size_t>, LearnedGrid> byValue_;
+  std::map<std::pair<const Graph*, size_t>, LearnedQParams> byValue_;
 };
 
 }  // namespace jitquant

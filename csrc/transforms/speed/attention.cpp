@@ -1,6 +1,7 @@
 // The fused kernel never holds all the scores, which pays from about 64 by 64 of them. The model's own code
 // stays in a branch, for shorter sequences and for whatever the kernel would do slowly or otherwise.
 #include "ir/builder.h"
+#include "transforms/speed/attention_pattern.h"
 #include "transforms/speed/speed.h"
 
 namespace jitquant {
@@ -55,83 +56,7 @@ def f(fits: bool, result: Tensor) -> bool:
     return fits and not bool(result.sum().isnan())
 )";
 
-struct Attention {
-  std::vector<Node*> steps;  // from the last product back to the first
-  std::vector<Node*> scalings;
-  Value* dim = nullptr;
-  Value* mask = nullptr;
-  bool maskHides = false;
-
-  Value* query() const { return steps.back()->input(0); }
-  Value* transposedKey() const { return steps.back()->input(1); }
-  Value* value() const { return steps.front()->input(1); }
-};
-
-bool isProduct(Node* node) {
-  return isAnyOf(node, {"aten::matmul", "aten::bmm"}) && node->inputs().size() == 2;
-}
-
-class Matcher {
- public:
-  Matcher(Node* last, StaticValues& statics) : statics_(statics), found_{{last}, {}}, next_(last->input(0)) {}
-
-  std::optional<Attention> match() {
-    while (keepsFloat32(next_->node()) && take()) {
-    }
-    Node* softmax = next_->node();
-    if (!is(softmax, "aten::softmax") || softmax->inputs().size() != 3 || !isFloat32(softmax->input(2)) ||
-        !take())
-      return std::nullopt;
-    found_.dim = softmax->input(1);
-    takeMask(next_->node());
-    for (Node* node = next_->node(); isScaling(node) && take(); node = next_->node())
-      found_.scalings.push_back(node);
-    return isProduct(next_->node()) && take() ? std::optional(found_) : std::nullopt;
-  }
-
- private:
-  // Steps back over the node that made the next value, unless something else reads that.
-  bool take() {
-    Node* node = next_->node();
-    if (!soleUser(next_) || node->owningBlock() != found_.steps[0]->owningBlock()) return false;
-    found_.steps.push_back(node);
-    next_ = node->input(0);
-    return true;
-  }
-
-  bool isFloat32(Value* dtype) {
-    return dtype->mustBeNone() || statics_.number(dtype) == static_cast<int>(at::kFloat);
-  }
-
-  bool keepsFloat32(Node* node) {
-    return is(node, "aten::to") && node->schema().overload_name() == "dtype" && isFloat32(node->input(1));
-  }
-
-  bool isScaling(Node* node) {
-    if (!isAnyOf(node, {"aten::mul", "aten::mul_", "aten::div", "aten::div_"}) || node->inputs().size() != 2)
-      return false;
-    const auto number = statics_.number(node->input(1));
-    return isTensor(node->input(0)) &&
-           (number ? std::isnormal(*number) : node->input(1)->type()->kind() == c10::TypeKind::FloatType);
-  }
-
-  void takeMask(Node* node) {
-    if (node->inputs().size() != 3 || !isTensor(node->input(1))) return;
-    const auto number = statics_.number(node->input(2));
-    const bool adds = isAnyOf(node, {"aten::add", "aten::add_"}) && number == 1;
-    const bool hides =
-        isAnyOf(node, {"aten::masked_fill", "aten::masked_fill_"}) && number && *number <= kHidingFill;
-    if (!(adds || hides) || !take()) return;
-    found_.mask = node->input(1);
-    found_.maskHides = hides;
-  }
-
-  StaticValues& statics_;
-  Attention found_;
-  Value* next_;
-};
-
-Value* scaleOf(Builder& builder, const Attention& attention, StaticValues& statics) {
+Value* scaleOf(Builder& builder, const AttentionPattern& attention, StaticValues& statics) {
   Value* scale = builder.constant(1.0);
   for (Node* step : attention.scalings) {
     const auto number = statics.number(step->input(1));
@@ -141,13 +66,14 @@ Value* scaleOf(Builder& builder, const Attention& attention, StaticValues& stati
   return scale;
 }
 
-void fuse(const Attention& attention, bool needsContiguous, StaticValues& statics) {
+void fuse(const AttentionPattern& attention, bool needsContiguous, StaticValues& statics) {
   Value *query = attention.query(), *key = attention.transposedKey(), *value = attention.value();
   Builder builder = Builder::after(attention.steps.front());
-  Value* fits = builder.script(kFits, {query, key, value, attention.dim});
+  Value* fits = builder.script(kFits, {query, key, value, attention.softmax->input(1)});
   Value* bias = builder.constant(IValue());
   if (attention.mask) {
-    Node* both = builder.script(kBias, {fits, attention.mask, attention.maskHides, query, key})->node();
+    Node* both =
+        builder.script(kBias, {fits, attention.mask, attention.fill.has_value(), query, key})->node();
     std::tie(fits, bias) = std::pair(both->input(0), both->input(1));
   }
   const Builder::Arm kernel = [&](Builder& arm) {
@@ -155,7 +81,7 @@ void fuse(const Attention& attention, bool needsContiguous, StaticValues& static
     return needsContiguous ? arm.contiguous(result) : result;
   };
   const std::vector<Node*> steps(attention.steps.rbegin(), attention.steps.rend());
-  if (!attention.maskHides) return builder.bypass(steps, fits, kernel);
+  if (!attention.fill) return builder.bypass(steps, fits, kernel);
   Value* tried = builder.select(fits, kernel, [&](Builder&) { return query; });
   builder.bypass(steps, builder.script(kStands, {fits, tried}), [&](Builder&) { return tried; });
 }
@@ -168,12 +94,13 @@ void fuseAttention(Graph& graph, StaticValues& statics, const TakesAnyStrides& k
   const auto changes = [&](Value* input) {
     return input && (aliasing.isWritten(input) || aliasing.isPinned(input));
   };
-  std::vector<std::pair<Attention, bool>> matches;
+  std::vector<std::pair<AttentionPattern, bool>> matches;
   std::unordered_set<Node*> taken;
   std::vector<Node*> views;
   for (Node* node : allNodes(graph)) {
-    const auto attention = isProduct(node) ? Matcher(node, statics).match() : std::nullopt;
-    if (!attention || taken.contains(attention->steps.back()) || changes(attention->query()) ||
+    const auto attention = matchAttention(node, statics);
+    if (!attention || attention->obstacle || (attention->fill && !(*attention->fill <= kHidingFill)) ||
+        taken.contains(attention->steps.back()) || changes(attention->query()) ||
         changes(attention->transposedKey()) || changes(attention->mask)) {
       continue;
     }

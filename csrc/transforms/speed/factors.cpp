@@ -6,7 +6,7 @@ namespace jitquant {
 namespace {
 
 // Within these, a row is rounded to the same integers whatever its size.
-constexpr double kLeastWeight = 1e-9, kLargestWeight = 1e9;
+constexpr double kMinWeight = 1e-9, kLargestWeight = 1e9;
 
 struct Scaling {
   Layer* layer;
@@ -37,7 +37,7 @@ std::optional<at::Tensor> channelFactors(const Scaling& scaling, StaticValues& s
   if (given->size(0) != 1 && given->size(0) != weight.size(0)) return std::nullopt;
   const at::Tensor factors = (scaling.divides ? given->reciprocal() : given->detach()).expand(weight.size(0));
   const at::Tensor sizes = at::maximum(weight.amax(1), -weight.amin(1)) * factors.abs();
-  const bool fits = ((sizes == 0) | ((sizes >= kLeastWeight) & (sizes <= kLargestWeight))).all().item<bool>();
+  const bool fits = ((sizes == 0) | ((sizes >= kMinWeight) & (sizes <= kLargestWeight))).all().item<bool>();
   return fits ? std::optional(factors.contiguous()) : std::nullopt;
 }
 

@@ -4,7 +4,7 @@
 namespace jitquant {
 namespace {
 
-constexpr int64_t kMostFloatOutputs = 8;
+constexpr int64_t kMaxFloatOutputs = 8;
 
 constexpr const char* kWindows = R"(
 def f(x: Tensor, window: List[int], dilation: List[int], padding: List[int], stride: List[int]) -> Tensor:
@@ -57,7 +57,7 @@ void multiplyShortConvs(Layers& layers, StaticValues& statics) {
   }
   for (Layer* layer : candidates) {
     const auto longest = longestByWeight.find(*statics.identity(layer->node->input(1)));
-    const bool isShort = longest != longestByWeight.end() && longest->second <= kMostFloatOutputs;
+    const bool isShort = longest != longestByWeight.end() && longest->second <= kMaxFloatOutputs;
     if (isShort || layer->choosesRanges()) multiply(*layer, *convOf(layer->node, statics));
   }
 }

@@ -8,7 +8,7 @@
 namespace jitquant {
 
 // A 1-D convolution spends longer setting up than on a few outputs, as in streaming audio. There it
-// becomes a matrix product, which is right at any length. So does each that the plan makes dynamic.
+// becomes an im2col GEMM, which is right at any length. So does each that the plan makes dynamic.
 void multiplyShortConvs(Layers& layers, StaticValues& statics);
 
 // linear(x, w) * c      becomes      linear(x, w * c)

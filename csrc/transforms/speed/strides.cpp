@@ -6,7 +6,7 @@
 namespace jitquant {
 namespace {
 
-constexpr size_t kMostVisited = 64;
+constexpr size_t kMaxVisited = 64;
 
 // The layout of the result does not depend on that of the input.
 bool forgetsStrides(const Use& use) {
@@ -26,7 +26,7 @@ std::optional<std::vector<Node*>> viewsThatNeedStrides(Value* value, const Alias
   std::vector<Value*> reached{value};
   std::vector<Node*> views;
   for (size_t i = 0; i < reached.size(); ++i) {
-    if (i == kMostVisited || aliasing.isPinned(reached[i]) || aliasing.isWritten(reached[i]))
+    if (i == kMaxVisited || aliasing.isPinned(reached[i]) || aliasing.isWritten(reached[i]))
       return std::nullopt;
     for (const Use& use : reached[i]->uses()) {
       if (forgetsStrides(use) || (kernels && kernels(use.user))) continue;

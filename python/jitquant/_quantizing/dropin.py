@@ -14,7 +14,7 @@ from jitquant._base.extension import core
 from jitquant._base.modules import MODES, rewrap, unwrap, wrap, wrap_for_calibration
 from jitquant._files.models import load_model
 from jitquant._quantizing.qconfig import QConfigDict, observer_pairs
-from jitquant._reports.report import Layer
+from jitquant._reports.report import Layer, layers_from
 
 _STATIC, _DYNAMIC = MODES["static"], MODES["dynamic"]
 
@@ -87,7 +87,7 @@ def explain(module: ScriptModule | str | os.PathLike[str]) -> list[Layer]:
     """What became of each op that has a quantized kernel, in a module that jitquant made, or in its file."""
     if isinstance(module, str | os.PathLike):
         module = load_model(module)[0]
-    return [Layer(*row) for row in core.explain(unwrap(module))]
+    return layers_from(core.explain(unwrap(module)))
 
 
 def _prepare(

@@ -15,7 +15,7 @@ from jitquant._base.notes import Notes
 from jitquant._judging.reference import Reference
 from jitquant._quantizing import choices
 from jitquant._quantizing.choices import Choices
-from jitquant._reports.report import Layer
+from jitquant._reports.report import layers_from
 
 _LOG = logging.getLogger("jitquant")
 _LOGGED_EVERY = 16
@@ -78,7 +78,7 @@ class Job:
 
         prepare({})
         with self._backend.in_use() as backend:
-            self.planned = [Layer(*row) for row in core.preview(self._prepared, backend)]
+            self.planned = layers_from(core.preview(self._prepared, backend))
         paths = list(submodules(self._model._c))
         from_recipe = choices.from_recipe(self._recipe, self.planned, paths, self._notes)
         self.fixed = from_recipe | choices.from_skip(self._skip, self.planned, paths)

@@ -31,7 +31,7 @@ from jitquant._quantizing.reporting import make_report, note_accuracy, note_wort
 from jitquant._quantizing.search import Search
 from jitquant._quantizing.signature import read_samples
 from jitquant._reports.recipe import read_recipe
-from jitquant._reports.report import Layer, Report
+from jitquant._reports.report import Layer, Report, layers_from
 
 _LOG = logging.getLogger("jitquant")
 _MOST_VALIDATION_INPUTS = 2000
@@ -123,7 +123,7 @@ def preview(model: ScriptModule) -> list[Layer]:
     """What `quantize` would do, given inputs that reach every layer."""
     with quietly(), Backend().in_use() as backend:
         prepared = core.prepare_tuned(unwrap(model), MODES["auto"], {}, [], True, backend)
-        return [Layer(*row) for row in core.preview(prepared, backend)]
+        return layers_from(core.preview(prepared, backend))
 
 
 def _refuse_qdq() -> ScriptModule:

@@ -18,7 +18,7 @@ from jitquant._quantizing.choices import Choices
 from jitquant._quantizing.dropin import explain
 from jitquant._quantizing.job import Job
 from jitquant._quantizing.progress import Progress
-from jitquant._quantizing.sensitivity import Probe, Unit, measure_harm, own_noise
+from jitquant._quantizing.sensitivity import TrialRunner, Unit, measure_harm, own_noise
 from jitquant._reports.report import Layer
 
 _MARGIN = 0.8  # of the allowed error, about 1 dB, so that the target holds on other inputs
@@ -68,9 +68,9 @@ class Search:
     def _improve(self, first: Outcome) -> Outcome:
         if not self._judge.samples and first.verdict.load <= 1:
             return first
-        probe = Probe(self._job.trial({}), self._judge)
-        self._errors[""] = probe.layer_errors()
-        units = probe.units(self._job.fixed)
+        runner = TrialRunner(self._job.trial({}), self._judge)
+        self._errors[""] = runner.layer_errors()
+        units = runner.units(self._job.fixed)
         if first.verdict.load <= _MARGIN or not units or self._judge.target.unmeasured(first.verdict.methods):
             return first
         if self._is_late():
@@ -78,11 +78,11 @@ class Search:
 
         is_large = len(units) >= _MANY_LAYERS or sum(unit.rungs[-1].size for unit in units) > _LARGE_BYTES
         attempts = _ATTEMPTS_IF_LARGE if is_large else _ATTEMPTS
-        runs = max(_LEAST_RUNS, min(_MOST_RUNS, int(_RANKING_WORK / max(probe.work, 1))))
+        runs = max(_LEAST_RUNS, min(_MOST_RUNS, int(_RANKING_WORK / max(runner.work, 1))))
         self._progress.plan(runs + (attempts + 2) * _RUNS_PER_ATTEMPT)
         self._progress.advance(0, f"The target needs more accuracy ({first.verdict})")
-        harms = measure_harm(units, probe, self._errors[""], runs, self._after_ranking_run)
-        del probe
+        harms = measure_harm(units, runner, self._errors[""], runs, self._after_ranking_run)
+        del runner
         total = sum(harms.values())
         self._harms = {
             unit: harm / total * min(first.verdict.load, 1e6) if total else 0 for unit, harm in harms.items()
@@ -130,7 +130,7 @@ class Search:
             for name in unit.names
         ]
         if names and not self._is_late():
-            self._errors[precision] = Probe(
+            self._errors[precision] = TrialRunner(
                 self._job.trial(dict.fromkeys(names, (precision, ""))), self._judge
             ).layer_errors()
         self._progress.advance(_RUNS_PER_ATTEMPT, "Measuring the slower precisions")

@@ -37,7 +37,7 @@ class Unit:
     rungs: list[Rung] = field(default_factory=list)  # from the planned precision to float
 
 
-class Probe:
+class TrialRunner:
     """A trial: a module in which each layer can be switched between float and its precision."""
 
     def __init__(self, trial: core.Trial, judge: Judge) -> None:
@@ -87,7 +87,7 @@ def own_noise(unit: Unit, errors: dict[str, float]) -> float:
 
 
 def measure_harm(
-    units: Sequence[Unit], probe: Probe, errors: dict[str, float], runs: int, step: Callable[[], bool]
+    units: Sequence[Unit], runner: TrialRunner, errors: dict[str, float], runs: int, step: Callable[[], bool]
 ) -> dict[Unit, float]:
     """Splits the most harmful group next. `step` is called after each run, and says whether to go on.
 
@@ -99,7 +99,7 @@ def measure_harm(
     pending, measured = list(classes.values()), []
     while pending:
         for group in pending:
-            measured.append((probe.harm(row for unit in group for row in unit.rows), group))
+            measured.append((runner.harm(row for unit in group for row in unit.rows), group))
             runs = runs - 1 if step() else 0
         total = sum(harm for harm, _ in measured)
         splittable = [entry for entry in measured if len(entry[1]) > 1 and entry[0] > _NEGLIGIBLE * total]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -32,6 +32,12 @@ class Layer:
     sqnr: float | None = None  # the layer's own error, in dB
     stepped_from: str = ""  # the faster precision that the accuracy target ruled out
     harm: float | None = None  # the share of the allowed error that it would have used there
+    not_fused: str = ""  # what the backend recognised at or after this layer but left alone, and why
+
+
+def layers_from(rows: Iterable[tuple[str, str, str, str, str, str, str, int, str]]) -> list[Layer]:
+    """The layers that the core describes."""
+    return [Layer(*row[:8], not_fused=row[8]) for row in rows]
 
 
 @dataclass(frozen=True)

@@ -15,12 +15,14 @@ SUMMARY_COLUMNS = ("", "Float", "Quantized", "")
 OUTPUT_COLUMNS = ("Output", "Kind", "SQNR", "Agreement", "Divergence")
 METHOD_COLUMNS = ("Method", "Calls", "Float", "Quantized", "")
 STEP_COLUMNS = ("Stepped down", "From", "To", "Share of the allowed error that staying would have used")
+FUSION_COLUMNS = ("Not fused, at or after", "What, and why")
 _OUTPUTS_SHOWN = 4  # of each method, which may return a cache of dozens
 
 
 def as_text(report: Report) -> str:
     tables = [
         (LAYER_COLUMNS, [layer_row(layer) for layer in report.layers]),
+        (FUSION_COLUMNS, fusion_rows(report)),
         (STEP_COLUMNS, step_rows(report)),
         (OUTPUT_COLUMNS, output_rows(report)),
         (METHOD_COLUMNS, method_rows(report)),
@@ -40,6 +42,15 @@ def layer_row(layer: Layer) -> Row:
         text.decibels(layer.sqnr),
         layer.kernel or layer.reason,
     )
+
+
+def fusion_rows(report: Report) -> list[Row]:
+    """One row for each reason, as the blocks of a model mostly share theirs."""
+    names: dict[str, list[str]] = {}
+    for layer in report.layers:
+        for note in filter(None, layer.not_fused.split("; ")):
+            names.setdefault(note, []).append(layer.name)
+    return [(text.some(layers, 2), note) for note, layers in names.items()]
 
 
 def step_rows(report: Report) -> list[Row]:

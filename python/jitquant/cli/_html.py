@@ -45,6 +45,7 @@ def render(report: Report, title: str) -> str:
         sections=[
             ("Outputs", tables.OUTPUT_COLUMNS, tables.output_rows(report)),
             ("Methods", tables.METHOD_COLUMNS, tables.method_rows(report)),
+            ("What was not fused", tables.FUSION_COLUMNS, tables.fusion_rows(report)),
             ("Layers that stepped down", tables.STEP_COLUMNS, tables.step_rows(report)),
         ],
         columns=tables.LAYER_COLUMNS,

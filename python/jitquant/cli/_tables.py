@@ -16,6 +16,8 @@ def show_report(term: Terminal, report: Report) -> None:
     for warning in report.warnings:
         term.warn(warning)
     _show_float_layers(term, report.layers)
+    if fusions := tables.fusion_rows(report):
+        term.table(tables.FUSION_COLUMNS, fusions)
     if steps := tables.step_rows(report):
         rest = len(steps) - _STEPS_SHOWN
         term.table(

@@ -174,6 +174,26 @@ def test_cells(kind):
     assert calls(tracks(model, tuned(model, backend="native"), rows(), 28)) == {"cell": 2}
 
 
+def test_weight_only_needs_no_quantized_tensor():
+    model = chain(nn.Conv1d(4, 64, 3), nn.Linear(62, 64))
+    recipe = {"format": "jitquant-recipe", "version": 1, "layers": {"0": "weight_only", "1": "weight_only"}}
+    with torch.profiler.profile() as profile:
+        result = native(model, batches(2, 4, 64), 35, recipe=recipe)
+    assert precisions(result) == {"0": "weight_only", "1": "weight_only"}
+    assert tensor_bytes(result) < 0.5 * tensor_bytes(model)
+    ran = {event.key for event in profile.key_averages()}
+    assert "aten::round" in ran
+    assert not [op for op in ran if "quantize" in op.removeprefix("jitquant::") or "int_repr" in op]
+
+
+def test_reading_strides_stops_only_the_fusion_that_it_would_see():
+    model = compiled("x = self.b(x + self.a(x))\ny = x + self.c(x)\nreturn y * y.stride(0)", c=fc())
+    layers = {layer.name: layer for layer in jitquant.explain(native(model, rows()))}
+    assert (layers[":add"].kernel, layers[":add"].not_fused) == ("jitquant::linear", "")
+    assert layers[":add#2"].not_fused == "epilogue: later code depends on the strides of its result"
+    assert layers[":add#2"].not_fused in str(jitquant.quantize(model, rows(), backend="native").report)
+
+
 def test_what_has_no_kernel_stays_in_float_with_its_reason():
     result = tuned(
         compiled("return self.a(self.rnn(x)[0])", rnn=nn.LSTM(8, 16, proj_size=8)), backend="native"

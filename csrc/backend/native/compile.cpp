@@ -1,0 +1,73 @@
+#include "backend/native/compile.h"
+
+#include "backend/native/emit.h"
+#include "backend/native/graph/verify.h"
+#include "backend/native/import.h"
+#include "backend/native/pack_weights.h"
+#include "backend/native/passes/passes.h"
+#include "transforms/speed/speed.h"
+#include "transforms/speed/views.h"
+#include "transforms/writes.h"
+
+namespace jitquant::native {
+namespace {
+
+struct Pass {
+  const char* name;
+  void (*run)(NativeGraph&);
+  bool isTunedOnly = false;  // it rewrites float code that has no layer in it
+};
+
+constexpr std::array kPasses{
+    Pass{"raiseNorms", raiseNorms, true},   Pass{"raiseAttention", raiseAttention, true},
+    Pass{"raiseRope", raiseRope, true},     Pass{"skipContiguous", skipContiguous},
+    Pass{"fusePadding", fusePadding},       Pass{"fuseChannelScaling", fuseChannelScaling},
+    Pass{"skipContiguous", skipContiguous}, Pass{"fuseNormIntoLinear", fuseNormIntoLinear},
+    Pass{"fuseEpilogues", fuseEpilogues},   Pass{"assignLayouts", assignLayouts},
+    Pass{"quantizeEdges", quantizeEdges},
+};
+
+void runPasses(NativeGraph& graph, bool isTuned) {
+  for (const Pass& pass : kPasses) {
+    if (pass.isTunedOnly && !isTuned) continue;
+    pass.run(graph);
+    graph.removeDeadCode();
+    verifyGraph(graph, pass.name);
+  }
+}
+
+}  // namespace
+
+void compile(const LoweringJob& job) {
+  const bool isTuned = job.lowering == Lowering::Tuned;
+  if (isTuned) {
+    foldFactors(job.layers, job.statics);
+    mergeProjections(job.layers, job.statics);
+  }
+  const ActivationPlacement placement = placeActivations(job.layers, job.source);
+  WeightPacker packer(job.statics, job.source.isOnDevice());
+  std::list<NativeGraph> graphs;
+  for (Method& method : job.program.methods) {
+    Graph& script = *method.graph;
+    const auto isQuantizedHere = [&](const Layer& layer) {
+      return layer.node && layer.node->owningGraph() == &script && !layer.has(Precision::Float);
+    };
+    if (std::ranges::none_of(job.layers, isQuantizedHere)) continue;
+    if (isTuned) removeIdleOps(script, job.statics);
+    privatizeWrites(script);
+    NativeGraph& graph = graphs.emplace_back(script, job.layers, job.statics);
+    if (isTuned) simplifyViews(script, graph.shapes, graph.aliasing, job.statics);
+    importLayers(graph, placement);
+    verifyGraph(graph, "import");
+    runPasses(graph, isTuned);
+    packer.pack(graph);
+  }
+  tieEmbeddings(graphs, job.statics);
+  for (NativeGraph& graph : graphs) {
+    verifyGraph(graph, "packing");
+    emitCalls(graph);
+    verifyEmitted(graph.script);
+  }
+}
+
+}  // namespace jitquant::native

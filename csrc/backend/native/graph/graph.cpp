@@ -1,0 +1,163 @@
+#include "backend/native/graph/graph.h"
+
+#include "backend/native/graph/observed_layouts.h"
+
+namespace jitquant::native {
+namespace {
+
+Symbol opIndex() {
+  static const Symbol name = Symbol::attr("jitquant_op");
+  return name;
+}
+
+void declineUnread(Layer* layer) {
+  if (layer && !layer->has(Precision::Float)) layer->decline("nothing reads its result");
+}
+
+}  // namespace
+
+bool isPlaceholder(const Node* node) {
+  return node->hasAttribute(opIndex());
+}
+
+NativeGraph::NativeGraph(Graph& script, Layers& layers, StaticValues& statics)
+    : script(script), statics(statics), aliasing(script), shapes(script, statics, aliasing) {
+  for (Layer& layer : layers) {
+    if (!layer.node || layer.node->owningGraph() != &script) continue;
+    layers_.emplace(std::exchange(layer.node, nullptr), &layer);
+    if (!firstLayer_) firstLayer_ = &layer;
+  }
+}
+
+NativeOp& NativeGraph::adopt(std::unique_ptr<NativeOp> op, Node* before) {
+  // TorchScript lets only prim:: nodes go without a registered operator.
+  op->node = Builder::before(before).node(c10::str("prim::native_", op->schema().name), {},
+                                          std::vector<TypePtr>(op->schema().results, c10::TensorType::get()));
+  op->node->i_(opIndex(), std::ssize(ops_));
+  return *ops_.emplace_back(std::move(op));
+}
+
+NativeOp* NativeGraph::find(const Node* node) const {
+  return isPlaceholder(node) ? ops_.at(node->i(opIndex())).get() : nullptr;
+}
+
+Port* NativeGraph::portAt(const Use& use) const {
+  NativeOp* op = find(use.user);
+  return op ? op->ports.at(use.offset) : nullptr;
+}
+
+TensorInfo NativeGraph::infoOf(Value* value) {
+  TensorInfo info;
+  if (const auto extents = shapes.extentsOf(value)) info.rank = std::ssize(*extents);
+  if (producerOf(value) || shapes.isFloat32(value)) info.dtype = DType::Float32;
+  if (const auto* op = producerOf<EpilogueOp>(value)) {
+    info.spatialDims = op->spatialDims;
+    info.layout = op->outputLayout;
+    info.qparams = op->outputQParams;
+    if (info.qparams) info.dtype = DType::UInt8;
+  }
+  return info;
+}
+
+std::optional<int64_t> NativeGraph::imageDimsOf(const Value* value) const {
+  const auto* op = producerOf<EpilogueOp>(value);
+  return op && op->spatialDims > 0 ? std::optional(op->spatialDims) : std::nullopt;
+}
+
+std::optional<double> NativeGraph::number(Value* value) const {
+  return statics.isLate(value) ? std::nullopt : statics.number(value);
+}
+
+std::optional<int64_t> NativeGraph::vectorWidth(Value* value) const {
+  const auto known = statics.isLate(value) ? std::nullopt : statics.tensor(value);
+  const bool isVector =
+      known && known->dim() == 1 && known->scalar_type() == at::kFloat && known->layout() == at::kStrided;
+  return isVector ? std::optional(known->size(0)) : std::nullopt;
+}
+
+bool NativeGraph::isUnchangedBetween(Value* value, Node* earlier, Node* reader) const {
+  if (aliasing.isPinned(value)) return false;
+  if (!aliasing.isWritten(value)) return true;
+  if (earlier->owningBlock() != reader->owningBlock()) return false;
+  for (Node* node = earlier->next(); node != reader; node = node->next()) {
+    if (isInPlace(node) || !node->blocks().empty()) return false;
+  }
+  return true;
+}
+
+bool NativeGraph::isLayoutObserved(const Value* value) {
+  if (!observedLayouts_) observedLayouts_ = findObservedLayouts(script, aliasing, statics, isPlaceholder);
+  return observedLayouts_->contains(value->unique());
+}
+
+Layer* NativeGraph::layerAt(Node* node) const {
+  const auto found = layers_.find(node);
+  return found == layers_.end() ? nullptr : found->second;
+}
+
+// The node's own layer, or else the last one that it depends on.
+Layer* NativeGraph::nearestLayer(Node* node) const {
+  constexpr size_t kMaxVisited = 256;  // keeps a pass linear in the size of the graph
+  std::vector<Node*> reached{node};
+  for (size_t i = 0; i < std::min(reached.size(), kMaxVisited); ++i) {
+    const NativeOp* op = find(reached[i]);
+    if (Layer* layer = op ? op->layer : layerAt(reached[i])) return layer;
+    for (Value* input : reached[i]->inputs()) {
+      if (!statics.isStatic(input)) reached.push_back(input->node());
+    }
+  }
+  return firstLayer_;
+}
+
+void NativeGraph::noteDeclined(Node* node, std::string_view what, const std::string& reason) {
+  Layer* layer = nearestLayer(node);
+  if (!layer) return;
+  std::string& notes = layer->notFused;
+  const std::string note = c10::str(what, ": ", reason);
+  if (notes.find(note) == std::string::npos) notes += (notes.empty() ? "" : "; ") + note;
+}
+
+void NativeGraph::replaceUses(Value* old, Value* value) {
+  shapes.copy(old, value);
+  aliasing.inherit(old, value);
+  if (observedLayouts_ && observedLayouts_->contains(old->unique()))
+    observedLayouts_->insert(value->unique());
+  old->replaceAllUsesWith(value);
+}
+
+void NativeGraph::replace(Value* old, Value* value) {
+  replaceUses(old, value);
+  if (!old->node()->hasUses()) remove(old->node());
+}
+
+void NativeGraph::creditLayer(Node* node, NativeOp& op) {
+  if (Layer* layer = layerAt(node); layer && layer->mayBeQuantized) op.fusedLayers.push_back(layer);
+}
+
+void NativeGraph::fuse(Node* node, NativeOp& op) {
+  creditLayer(node, op);
+  replace(node->output(), op.output());
+}
+
+void NativeGraph::remove(Node* node) {
+  if (isPlaceholder(node)) ops_.at(node->i(opIndex())).reset();
+  layers_.erase(node);
+  node->destroy();
+}
+
+void NativeGraph::removeDeadCode() {
+  jitquant::removeDeadCode(script);
+  const std::vector<Node*> nodes = allNodes(script);
+  const std::unordered_set<Node*> alive(nodes.begin(), nodes.end());
+  std::erase_if(layers_, [&](const auto& entry) {
+    if (!alive.contains(entry.first)) declineUnread(entry.second);
+    return !alive.contains(entry.first);
+  });
+  for (auto& op : ops_) {
+    if (!op || alive.contains(op->node)) continue;
+    declineUnread(op->layer);
+    op.reset();
+  }
+}
+
+}  // namespace jitquant::native

@@ -1,0 +1,26 @@
+#include "backend/native/graph/ops.h"
+
+namespace jitquant::native {
+
+Value* Port::get() const {
+  return index_ ? owner_->node->input(*index_) : nullptr;
+}
+
+Port& Port::operator=(Value* value) {
+  std::vector<Port*>& ports = owner_->ports;
+  if (value && index_) {
+    owner_->node->replaceInput(*index_, value);
+  } else if (value) {
+    index_ = ports.size();
+    ports.push_back(this);
+    owner_->node->addInput(value);
+  } else if (index_) {
+    owner_->node->removeInput(*index_);
+    std::erase(ports, this);
+    index_.reset();
+    for (size_t i = 0; i < ports.size(); ++i) ports[i]->index_ = i;
+  }
+  return *this;
+}
+
+}  // namespace jitquant::native

@@ -1,0 +1,248 @@
+// The ops of the native graph. Each is a struct of typed parameters, and stands at one node of the method's
+// TorchScript graph, which gives it its place in the control flow and its readers.
+//
+//   PoolOp& pool = graph.insert<PoolOp>(/*before=*/node);
+//   pool.input = node->input(0);
+//   pool.mode = runtime::Resampling::Max;
+//   graph.replace(node->output(), pool.output());
+#pragma once
+
+#include <deque>
+
+#include "layers/layer.h"
+#include "runtime/geometry.h"
+#include "runtime/schemas.h"
+
+namespace jitquant::native {
+
+using runtime::OpKind;
+using runtime::Role;
+using runtime::WeightType;
+
+struct NativeOp;
+
+// An op's reference to a value, or to none. It is a use of that value in the TorchScript graph, so it follows
+// a replacement, and keeps the value's computation alive.
+class Port {
+ public:
+  explicit Port(NativeOp* owner, Role role = Role::Weight) : owner_(owner), role_(role) {}
+  Port(const Port&) = delete;
+
+  Port& operator=(Value* value);
+  Port& operator=(const Port& other) { return *this = other.get(); }
+
+  Value* get() const;
+  operator Value*() const { return get(); }
+  Value* operator->() const { return get(); }
+  Role role() const { return role_; }
+
+ private:
+  NativeOp* owner_;
+  Role role_;
+  std::optional<size_t> index_;  // among the inputs of the owner's node
+};
+
+// With any number of spatial dimensions; with none, both are just contiguous.
+enum class Layout { NCHW, NHWC };
+
+struct NativeOp {
+  explicit NativeOp(OpKind kind) : kind(kind) {}
+  virtual ~NativeOp() = default;
+
+  const runtime::Schema& schema() const { return runtime::schemaOf(kind); }
+  Value* output() const { return node->output(0); }
+
+  OpKind kind;
+  Node* node = nullptr;
+  std::vector<Port*> ports;  // those that are set, in the order of the node's inputs
+
+  Port input{this, Role::Input};
+
+  Layer* layer = nullptr;           // the weighted layer that it runs
+  std::vector<Layer*> fusedLayers;  // the layers without a weight whose work it does
+};
+
+struct Activation {
+  runtime::Activation kind = runtime::Activation::None;
+  double alpha = 0, beta = 0;
+
+  bool isNone() const { return kind == runtime::Activation::None; }
+};
+
+// An op on [..., channels, spatial dimensions] whose kernel ends in an epilogue: it combines each result with
+// another tensor, applies an activation, and stores floats or requantizes.
+struct EpilogueOp : NativeOp {
+  using NativeOp::NativeOp;
+
+  bool hasEmptyEpilogue() const { return activation.isNone() && combine == runtime::Combine::None; }
+
+  int64_t spatialDims = 0;
+
+  Activation activation;
+  runtime::Combine combine = runtime::Combine::None;
+  Port other{this, Role::Other};
+
+  Layout outputLayout = Layout::NCHW;
+  Port outputQParams{this, Role::OutputQParams};  // [2, channels], if the result is uint8
+  int64_t outputQParamChannels = 0;               // their number, or 0 if it is not known
+};
+
+// A float weight with its bias, and what packWeights makes of them.
+struct Weights {
+  explicit Weights(NativeOp* owner) : weight(owner), bias(owner), packed(owner), channels(owner) {}
+
+  Port weight, bias;
+  Port packed, channels;
+};
+
+// A linear layer or a convolution.
+struct GemmOp : EpilogueOp {
+  using EpilogueOp::EpilogueOp;
+
+  bool isStatic() const { return inputQParams; }
+
+  runtime::Geometry geometry;
+  WeightType weightType = WeightType::Int8;
+  Weights weights{this};
+
+  // A static input has qparams for each channel, [2, channels]. Their scales are `inputScale * inputFactors`.
+  // Any other input is quantized per token or per window, after a division by `inputFactors`. Factors that
+  // are not set are 1.
+  Port inputQParams{this, Role::InputQParams};
+  Port inputScale{this}, inputFactors{this}, inputZeroPoints{this};
+  Port inputMeans{this};  // of each channel in calibration, for bias correction
+
+  at::Tensor outputRange;  // [2, channels] from calibration, before the epilogue; may be undefined
+};
+
+// A norm over the last dimension, then a gain and an offset for each channel. Either part may be missing.
+struct NormParams {
+  explicit NormParams(NativeOp* owner) : affine(owner) {}
+
+  bool isIdentity() const { return kind == runtime::Norm::None && !affine; }
+
+  runtime::Norm kind = runtime::Norm::None;
+  double eps = 0;
+  Port affine;  // [2, width]
+};
+
+struct LinearOp : GemmOp {
+  LinearOp() : GemmOp(OpKind::Linear) {}
+
+  NormParams prologue{this};
+};
+
+struct ConvOp : GemmOp {
+  ConvOp() : GemmOp(OpKind::Conv) {}
+};
+
+// Only an epilogue.
+struct ElementwiseOp : EpilogueOp {
+  ElementwiseOp() : EpilogueOp(OpKind::Elementwise) {}
+};
+
+struct GroupNormOp : EpilogueOp {
+  GroupNormOp() : EpilogueOp(OpKind::GroupNorm) {}
+
+  int64_t groups = 0;  // with 0 it applies only `affine`, as a batch norm does
+  Port affine{this}, eps{this, Role::Attribute};
+};
+
+struct ResamplingOp : EpilogueOp {
+  using EpilogueOp::EpilogueOp;
+
+  // Each result is one of the inputs, so that it can keep its quantized value.
+  bool onlySelects() const {
+    return mode == runtime::Resampling::Max || mode == runtime::Resampling::Nearest;
+  }
+
+  runtime::Resampling mode = runtime::Resampling::Max;
+};
+
+struct PoolOp : ResamplingOp {
+  PoolOp() : ResamplingOp(OpKind::Pool) {}
+
+  std::vector<runtime::Window> windows;
+  Port ceilMode{this, Role::Attribute};
+};
+
+struct ResizeOp : ResamplingOp {
+  ResizeOp() : ResamplingOp(OpKind::Resize) {}
+
+  Port sizes{this, Role::Attribute};
+  bool sizesAreFactors = false;
+  bool likeInterpolate = false;  // it takes an image without a batch as F.interpolate does
+};
+
+// Along the channels. It has no `input`.
+struct CatOp : EpilogueOp {
+  CatOp() : EpilogueOp(OpKind::Cat) {}
+
+  std::deque<Port> parts;
+  int64_t dim = 1;
+};
+
+struct NormOp : NativeOp {
+  NormOp() : NativeOp(OpKind::Norm) {}
+
+  NormParams norm{this};
+};
+
+// `input` is the query.
+struct AttentionOp : NativeOp {
+  AttentionOp() : NativeOp(OpKind::Attention) {}
+
+  Port key{this, Role::Input}, value{this, Role::Input}, mask{this, Role::Input};
+  runtime::Masking masking = runtime::Masking::Fused;
+  double fill = 0;
+  Port scale{this, Role::Attribute}, isCausal{this, Role::Attribute};
+  int64_t queryHeadsPerKey = 1;  // 0 leaves it to the sizes
+  bool mayQuantize = false;      // its two GEMMs may run in int8
+};
+
+struct RopeOp : NativeOp {
+  RopeOp() : NativeOp(OpKind::Rotate) {}
+
+  Port cos{this, Role::Input}, sin{this, Role::Input};
+};
+
+// A whole recurrent layer, or one cell.
+struct RecurrentOp : NativeOp {
+  using NativeOp::NativeOp;
+
+  runtime::Cell cell = runtime::Cell::Lstm;
+  Port hidden{this, Role::Input}, memory{this, Role::Input}, batchSizes{this, Role::Input};
+  Port bidirectional{this, Role::Attribute}, batchFirst{this, Role::Attribute};
+  int64_t inputWidth = 0;
+  std::deque<Weights> weights;  // the input matrix and the hidden matrix of each layer and direction
+};
+
+// `input` is the indices.
+struct LookupOp : NativeOp {
+  using NativeOp::NativeOp;
+
+  Port table{this}, packedTable{this};
+  WeightType weightType = WeightType::Int8;
+  int64_t width = 0;
+};
+
+struct EmbeddingOp : LookupOp {
+  EmbeddingOp() : LookupOp(OpKind::Embedding) {}
+};
+
+struct EmbeddingBagOp : LookupOp {
+  EmbeddingBagOp() : LookupOp(OpKind::EmbeddingBag) {}
+
+  Port offsets{this, Role::Input}, perSampleWeights{this, Role::Input};
+  Port mode{this, Role::Attribute}, includesLastOffset{this, Role::Attribute},
+      paddingIndex{this, Role::Attribute};
+};
+
+// Reads rows of a linear layer's packed weight, times `factors`.
+struct TiedEmbeddingOp : NativeOp {
+  TiedEmbeddingOp() : NativeOp(OpKind::TiedEmbedding) {}
+
+  Port packed{this}, channels{this}, factors{this};
+};
+
+}  // namespace jitquant::native

@@ -1,0 +1,52 @@
+// The passes over a native graph. Each is one file. It matches read-only, and then edits typed ops or
+// declines with a reason (see graph/match.h).
+#pragma once
+
+#include "backend/native/graph/graph.h"
+
+namespace jitquant::native {
+
+// Simplify: formulas in torch's ops become one native op each, and needless copies go.
+
+// layer_norm, rms_norm and x * rsqrt(mean(x * x) + eps).
+void raiseNorms(NativeGraph& graph);
+// scaled_dot_product_attention and softmax(q @ k.T * scale + mask) @ v. Repeated key heads are not copied.
+void raiseAttention(NativeGraph& graph);
+// x * cos + cat(-x[half:], x[:half]) * sin
+void raiseRope(NativeGraph& graph);
+// Ops that take any strides read the input of a `contiguous`.
+void skipContiguous(NativeGraph& graph);
+
+// Fuse.
+
+// Zero padding becomes part of the convolution after it.
+void fusePadding(NativeGraph& graph);
+// A gain for each channel joins the norm before it, or becomes a norm op if only linear layers read it.
+void fuseChannelScaling(NativeGraph& graph);
+// A norm op becomes the prologue of the linear layers that read it.
+void fuseNormIntoLinear(NativeGraph& graph);
+// Applies the patterns below to each node, in program order, so that the result of one can feed the next.
+void fuseEpilogues(NativeGraph& graph);
+
+// The patterns of fuseEpilogues. Each returns the op that now does the node's work, or null.
+
+// A sum or product of two tensors joins the epilogue of one of them, or becomes an elementwise op.
+EpilogueOp* fuseBinary(Node* node, NativeGraph& graph);
+// These become ops if they read the result of one.
+EpilogueOp* raisePool(Node* node, NativeGraph& graph);  // also adaptive pools, and a mean over the image
+EpilogueOp* raiseUpsampling(Node* node, NativeGraph& graph);
+EpilogueOp* raiseGroupNorm(Node* node, NativeGraph& graph);  // also batch and instance norms
+EpilogueOp* raiseCat(Node* node, NativeGraph& graph);
+// The branches of a scripted F.interpolate. The op stands after them, and what is left of them only raises.
+EpilogueOp* raiseInterpolate(Node* branch, NativeGraph& graph);
+// The activation that alone reads the op's result, however the model spells it.
+void fuseActivation(EpilogueOp& op, NativeGraph& graph);
+
+// Layouts and edges. They depend on which readers are native, so they come after fusion.
+
+// A result is NHWC if its readers are native ops, or move its channels last.
+void assignLayouts(NativeGraph& graph);
+// A result that only native ops read is requantized by its producer, if there are qparams for it.
+void quantizeEdges(NativeGraph& graph);
+
+}  // namespace jitquant::native
