@@ -4,8 +4,10 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <numeric>
 
 #include "runtime/check.h"
+#include "runtime/operators/launch.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -19,7 +21,7 @@
 
 namespace jitquant::runtime {
 
-extern const Kernels portable, avx2, avx2_vnni, avx512, avx512_vnni, amx, neon_dot;
+extern const Kernels portable, avx2, avx2_vnni, avx512, avx512_vnni, amx, neon, neon_dot, neon_i8mm;
 
 namespace {
 
@@ -59,7 +61,7 @@ bool hasAmx() {
   constexpr unsigned kTileAndInt8 = 3U << 24;
   constexpr int kRequestPermission = 0x1023, kTileData = 18;
   return hasAvx512Vnni() && (ExtendedFeatures(0).edx & kTileAndInt8) == kTileAndInt8 &&
-         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0 && agreeOnOneGemm(amx, avx512_vnni);
 #else
   return false;
 #endif
@@ -77,15 +79,43 @@ bool hasDotProduct() {
   return hasFeature("hw.optional.arm.FEAT_DotProd");
 }
 
+bool hasI8mm() {
+  return hasDotProduct() && hasFeature("hw.optional.arm.FEAT_I8MM");
+}
+
 #elif defined(__aarch64__)
 
 bool hasDotProduct() {
   return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
 }
 
+bool hasI8mm() {
+  return hasDotProduct() && (getauxval(AT_HWCAP2) & HWCAP2_I8MM);
+}
+
 #endif
 
 }  // namespace
+
+// The sizes leave a partial tile in each dimension.
+bool agreeOnOneGemm(const Kernels& first, const Kernels& second) {
+  constexpr int64_t kRows = 40, kN = 40, kK = 72;
+  std::vector<uint8_t> packed(packedBytes(kN, kK, WeightType::Int8)), input(kRows * kK);
+  std::iota(packed.begin(), packed.end(), uint8_t{0});
+  std::iota(input.begin(), input.end(), uint8_t{0});
+  const std::vector<float> scales(kK, 1), zeroPoints(kK);
+  const auto productWith = [&](const Kernels& kernels) {
+    std::vector<float> output(kRows * kN);
+    runKernel(kernels.linear,
+              {.input = {input.data(), kK, {scales.data(), zeroPoints.data()}},
+               .rows = kRows,
+               .weights = {packed.data(), WeightType::Int8, kN, kK},
+               .epilogue = {.output = {output.data(), kN}}},
+              {});
+    return output;
+  };
+  return productWith(first) == productWith(second);
+}
 
 std::vector<Isa> allIsas() {
   return {
@@ -95,7 +125,9 @@ std::vector<Isa> allIsas() {
       {"avx512", &avx512, hasAvx512},  {"avx512_vnni", &avx512_vnni, hasAvx512Vnni},
       {"amx", &amx, hasAmx},
 #elif defined(__aarch64__)
+      {"neon", &neon, always},
       {"neon_dot", &neon_dot, hasDotProduct},
+      {"neon_i8mm", &neon_i8mm, hasI8mm},
 #endif
   };
 }

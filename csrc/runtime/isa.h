@@ -16,6 +16,10 @@ struct Isa {
   bool (*isUsable)();
 };
 
+// Whether both give the same bits for one small GEMM. AMX is chosen only if it agrees with VNNI, since a
+// virtual machine can offer it without saving or emulating its state rightly.
+bool agreeOnOneGemm(const Kernels& first, const Kernels& second);
+
 // From the slowest to the fastest.
 std::vector<Isa> allIsas();
 

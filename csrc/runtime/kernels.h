@@ -232,7 +232,7 @@ struct AttentionParams {
   ScoreTerm terms[kMaxScoreTerms] = {};  // applied in this order
   bool maskedRowsGiveZeros = false;      // else NaN
   bool isCausal = false;
-  bool usesInt8 = false, centersKeys = false;
+  bool usesInt8 = false;
   float scale = 1, fill = 0;
 };
 

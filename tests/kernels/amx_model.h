@@ -36,6 +36,11 @@ void loadTile(const void* from, int64_t stride) {
 }
 
 template <int Tile>
+void streamTile(const void* from, int64_t stride) {
+  loadTile<Tile>(from, stride);
+}
+
+template <int Tile>
 void storeTile(void* to, int64_t stride) {
   const TileState& state = configuredTiles();
   for (int row = 0; row < state.config.rows[Tile]; ++row)

@@ -1,3 +1,5 @@
+#include <cfloat>
+
 #include "support.h"
 
 namespace jitquant::runtime {
@@ -6,12 +8,12 @@ namespace {
 struct Attention {
   Attention(Dice& dice, bool usesInt8) {
     params = AttentionParams{.headCount = dice.between(1, 3),
-              .queries = dice.oneIn(3) ? dice.between(1, 4) : dice.between(5, 110),
-              .keys = dice.between(1, dice.oneIn(4) ? 400 : 100),
-              .keyWidth = dice.oneIn(2) ? 64 : dice.between(1, 70),
-              .valueWidth = dice.oneIn(2) ? 64 : dice.between(1, 70),
-              .usesInt8 = usesInt8,
-              .fill = -30};
+                             .queries = dice.oneIn(3) ? dice.between(1, 4) : dice.between(5, 110),
+                             .keys = dice.between(1, dice.oneIn(4) ? 400 : 100),
+                             .keyWidth = dice.oneIn(2) ? 64 : dice.between(1, 70),
+                             .valueWidth = dice.oneIn(2) ? 64 : dice.between(1, 70),
+                             .usesInt8 = usesInt8,
+                             .fill = -30};
     params.queryStride = params.keyStride = params.keyWidth;
     params.valueStride = params.outputStride = params.valueWidth;
     params.scale = 3 / std::sqrt(static_cast<float>(params.keyWidth));
@@ -86,6 +88,38 @@ TEST(Attention, InFloatAndInInt8) {
     const Floats got = attention.run(kernels, 1);
     expectNear(attention.reference(), got, attention.params.usesInt8 ? 0.05 : 2e-4);
     EXPECT_EQ(got, attention.run(kernels, 3));
+  });
+}
+
+TEST(Attention, GivesTheSameBitsOnAmx) {
+  expectAmxLikeVnni(40,
+                    [](const Kernels& kernels, Dice& dice) { return Attention(dice, true).run(kernels, 1); });
+}
+
+// A projection's bias can be far larger than what it is added to.
+TEST(Attention, InInt8LosesNothingToOffsets) {
+  onEveryIsa(30, [](const Kernels& kernels, Dice& dice) {
+    Attention attention(dice, true);
+    attention.hasMask &= attention.term().masking != Masking::Fill;
+    const Floats keyOffsets = dice.reals(attention.params.keyWidth, -40, 40),
+                 valueOffsets = dice.reals(attention.params.valueWidth, -40, 40);
+    for (size_t i = 0; i < attention.keys.size(); ++i) attention.keys[i] += keyOffsets[i % keyOffsets.size()];
+    for (size_t i = 0; i < attention.values.size(); ++i)
+      attention.values[i] += valueOffsets[i % valueOffsets.size()];
+    expectNear(attention.reference(), attention.run(kernels, 1), 0.06);
+  });
+}
+
+TEST(Attention, TakesTheLowestFloatAsAMask) {
+  onEveryIsa(30, [](const Kernels& kernels, Dice& dice) {
+    Attention attention(dice, dice.oneIn(2));
+    attention.hasMask = true, attention.params.isCausal = false;
+    attention.term().masking = Masking::Add, attention.term().isBool = false;
+    // Each query sees the last key, and at times none of the first blocks.
+    const int64_t keys = attention.params.keys, hidden = dice.between(0, keys - 1);
+    for (int64_t i = 0; i < std::ssize(attention.terms); ++i)
+      attention.terms[i] = i % keys < hidden || (i % keys < keys - 1 && attention.flags[i]) ? -FLT_MAX : 0;
+    expectNear(attention.reference(), attention.run(kernels, 1), attention.params.usesInt8 ? 0.05 : 2e-4);
   });
 }
 

@@ -186,6 +186,24 @@ TEST(Convolution, Dense) {
   });
 }
 
+TEST(Convolution, GivesTheSameBitsOnAmx) {
+  expectAmxLikeVnni(100, [](const Kernels& kernels, Dice& dice) {
+    const Drawn drawn = anyConvolution(dice, false, dice.oneIn(4), 1);
+    const Geometry& g = drawn.geometry;
+    Rows input(dice, 2 * volumeOf(drawn.extents), g.inputChannels, true),
+        output(dice, 2 * volumeOf(outputExtents(g, drawn.extents)), g.outputChannels, dice.oneIn(2));
+    const PackedConvolution layer(g,
+                                  exactWeights(dice, g.outputChannels * g.inputChannels * g.windows[0].size *
+                                                         g.windows[1].size * g.windows[2].size),
+                                  1e-4F, dice.reals(g.outputChannels), input.zeroPoints);
+    Conv({g, layer.packed.data(), layer.channels.data(), WeightType::Int8, false, input.qparams(), nullptr,
+          drawn.paddingMode})
+        .run(drawn.imageOf(input, 2), {.output = {output.data(), g.outputChannels, output.qparams()}},
+             {kernels});
+    return std::pair(output.floats, output.values);
+  });
+}
+
 TEST(Convolution, Grouped) {
   onEveryIsa(60, [](const Kernels& kernels, Dice& dice) {
     tryConvolution(kernels, dice, anyConvolution(dice, false, false, dice.between(2, 6)), true);

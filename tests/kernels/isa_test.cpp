@@ -9,6 +9,14 @@ TEST(Isas, SayWhichOnesWereTried) {
   EXPECT_TRUE(allIsas().front().isUsable());
 }
 
+TEST(Isas, AWrongGemmIsNoticed) {
+  const Kernels& right = *allIsas().front().kernels;
+  Kernels wrong = right;
+  wrong.linear.run = [](const LinearParams&, const Schedule&, void*, Range) {};
+  EXPECT_TRUE(agreeOnOneGemm(right, right));
+  EXPECT_FALSE(agreeOnOneGemm(right, wrong));
+}
+
 TEST(Isas, ACapChoosesTheBestThatRunsUpToIt) {
   bool (*yes)() = [] { return true; }, (*no)() = [] { return false; };
   const std::vector<Isa> isas{

@@ -168,6 +168,13 @@ TEST(Linear, KeepsEachRowToItself) {
   });
 }
 
+TEST(Linear, GivesTheSameBitsOnAmx) {
+  expectAmxLikeVnni(60, [](const Kernels& kernels, Dice& dice) {
+    const Layer layer = anyLayer(dice, 8);
+    return product(kernels, layer, dice.reals(anyRowCount(dice) * layer.weights.k));
+  });
+}
+
 TEST(Linear, DoesNotOverflowAtItsGreatestDepth) {
   onEveryIsa(1, [](const Kernels& kernels, Dice& dice) {
     Layer layer(dice, 1, kMaxK, 8);

@@ -90,6 +90,21 @@ void onEveryIsa(int seeds, const Trial& trial) {
   }
 }
 
+// Expects the same bits from `resultOf(kernels, dice)` on AVX-512 VNNI as on AMX and on its software model.
+template <typename ResultOf>
+void expectAmxLikeVnni(int seeds, const ResultOf& resultOf) {
+  const std::vector<Isa> isas = testedIsas();
+  const auto vnni = std::ranges::find(isas, "avx512_vnni", &Isa::name);
+  if (vnni == isas.end() || !vnni->isUsable()) GTEST_SKIP() << "needs AVX-512 VNNI";
+  for (const Isa& isa : isas) {
+    for (int seed = 0; isa.name.starts_with("amx") && isa.isUsable() && seed < seeds; ++seed) {
+      Dice first(seed), second(seed);
+      ASSERT_TRUE(resultOf(*vnni->kernels, first) == resultOf(*isa.kernels, second))
+          << isa.name << ", seed " << seed;
+    }
+  }
+}
+
 inline double largestOf(const Doubles& values) {
   double largest = 0;
   for (const double value : values) largest = std::max(largest, std::abs(value));

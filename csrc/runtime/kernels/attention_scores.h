@@ -40,10 +40,9 @@ inline Floats orZero(Floats largest) {
 }
 
 // Not yet normalized. One too small to matter becomes zero, as sums of subnormal numbers are slow.
-template <bool IsRough = false>
 inline Floats probabilityOf(Floats score, Floats largest) {
   const Floats power = (score - largest) * kLog2OfE;
-  return power < -60 ? Floats{} : IsRough ? roughExp2(power) : exp2(power);
+  return power < -60 ? Floats{} : exp2(power);
 }
 
 inline Floats normalizerOf(const AttentionParams& params, Floats total) {

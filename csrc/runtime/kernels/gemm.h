@@ -3,9 +3,7 @@
 //
 //   Params
 //   rowsOf(params), matricesOf(params)                  M, and the number of weight matrices
-//   Rows(params, rows of a block, tileRows, workspace)  `tileRows` is the microkernel's kMR if it reads rows
-//   by
-//                                                       stride, and else 0
+//   Rows(params, rows of a block, tileRows, workspace)  `tileRows` is kMR for RowAccess::ByStride, else 0
 //   layout()                                            a RowLayout
 //   pack(matrix, block)                                 a RowBlock, which is valid until the next call
 #pragma once
@@ -68,9 +66,12 @@ class GemmKernel {
         weightBlocks_(ceilDiv(weights_.n, kNR)),
         panelBytes_(panelBytes(weights_.k, Microkernel::kWeightType)),
         matrixBytes_(ceilDiv(weights_.n, kPanelWidth) * panelBytes_),
-        rows_(params, blockRowsFor(maxThreads), kReadsByStride ? Microkernel::kMR : 0, workspace),
+        blockRows_(blockRowsFor(maxThreads)),
+        rows_(params, blockRows_, kReadsByStride ? Microkernel::kMR : 0, workspace),
         layout_(rows_.layout()),
-        microkernel_(weights_, layout_.segments, storesFloatRows(), workspace),
+        microkernel_(
+            {weights_, blockRows_, layout_.segments, storesFloatRows(), onlyRequantizes(params.epilogue)},
+            workspace),
         epilogue_(params.epilogue,
                   !Microkernel::kAccumulatesInts ? TileType::Float
                   : layout_.hasRowQParams        ? TileType::Int32PerRow
@@ -206,7 +207,7 @@ class GemmKernel {
 
   const Params& params_;
   const Weights& weights_;
-  const int64_t matrices_, weightBlocks_, panelBytes_, matrixBytes_;
+  const int64_t matrices_, weightBlocks_, panelBytes_, matrixBytes_, blockRows_;
   Rows rows_;
   const RowLayout layout_;
   Microkernel microkernel_;

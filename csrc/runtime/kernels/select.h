@@ -12,11 +12,28 @@
 #ifdef __AVX512VNNI__
 #include "runtime/microkernels/amx.h"
 #endif
+#ifdef __ARM_FEATURE_DOTPROD
+#include "runtime/microkernels/neon.h"
+#endif
+#ifdef __ARM_FEATURE_MATMUL_INT8
+#include "runtime/microkernels/i8mm.h"
+#endif
 
 namespace jitquant::runtime {
 namespace {
 
-using Int8Microkernel = VectorMicrokernel<Int8Loops>;
+template <typename Rows>
+void selectInt8([[maybe_unused]] int64_t rows, auto visit) {
+#ifdef __ARM_FEATURE_MATMUL_INT8
+  // By llvm-mca's estimate, interleaving the weights costs what fewer rows would gain.
+  if (rows >= 8) return visit(Tag<GemmKernel<Rows, I8mmMicrokernel>>());
+#endif
+#ifdef __ARM_FEATURE_DOTPROD
+  visit(Tag<GemmKernel<Rows, VectorMicrokernel<NeonDotLoops>>>());
+#else
+  visit(Tag<GemmKernel<Rows, VectorMicrokernel<Int8Loops>>>());
+#endif
+}
 
 struct LinearSelector {
   static void select(const LinearParams& params, auto visit) {
@@ -24,7 +41,7 @@ struct LinearSelector {
     if (weights.type == WeightType::Float32) return visit(Tag<GemmKernel<LinearRows, FloatMicrokernel>>());
     if (weights.type == WeightType::Int4)
       return visit(Tag<GemmKernel<LinearRows, VectorMicrokernel<Int4Loops>>>());
-    if (!weights.takesFloats) return visit(Tag<GemmKernel<LinearRows, Int8Microkernel>>());
+    if (!weights.takesFloats) return selectInt8<LinearRows>(params.rows, visit);
     if (params.rows <= 2 * WeightOnlyMicrokernel::kMR && weights.k % WeightOnlyMicrokernel::kKR == 0)
       return visit(Tag<GemmKernel<LinearRows, WeightOnlyMicrokernel>>());
     visit(Tag<GemmKernel<LinearRows, WideningMicrokernel>>());
@@ -36,14 +53,15 @@ struct ConvSelector {
     const Weights& weights = params.weights;
     if (weights.type == WeightType::Float32) return visit(Tag<GemmKernel<Im2colRows, FloatMicrokernel>>());
     if (weights.takesFloats) return visit(Tag<GemmKernel<Im2colRows, WideningMicrokernel>>());
-    visit(Tag<GemmKernel<Im2colRows, Int8Microkernel>>());
+    selectInt8<Im2colRows>(outputPixelsOf(params), visit);
   }
 };
 
 #ifdef __AVX512VNNI__
 
+// On Emerald Rapids, VNNI is as fast for fewer rows, and for a K that fills less of a tile.
 inline bool amxIsFaster(const Weights& weights, int64_t rows) {
-  return weights.type == WeightType::Int8 && !weights.takesFloats && rows >= 5 && weights.k >= 24;
+  return weights.type == WeightType::Int8 && !weights.takesFloats && rows >= 5 && weights.k >= 48;
 }
 
 // Compares the cycles for each output pixel. A step of 16 x 16 x 64 takes 16, and a copy about 1.5 a cache

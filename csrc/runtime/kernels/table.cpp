@@ -39,13 +39,15 @@ constexpr Kernels tableWith() {
 
 #ifdef JITQUANT_KERNELS
 extern const Kernels JITQUANT_KERNELS;
-constexpr Kernels JITQUANT_KERNELS = tableWith<LinearSelector, ConvSelector, AttentionSelector>();
+constexpr Kernels JITQUANT_KERNELS =
+    tableWith<LinearSelector, ConvSelector, AttentionSelector<VectorBandGemm>>();
 #endif
 
 // AMX only adds microkernels to AVX-512 VNNI, so the two share their code.
 #ifdef JITQUANT_AMX_KERNELS
 extern const Kernels JITQUANT_AMX_KERNELS;
-constexpr Kernels JITQUANT_AMX_KERNELS = tableWith<AmxLinearSelector, AmxConvSelector, AttentionSelector>();
+constexpr Kernels JITQUANT_AMX_KERNELS =
+    tableWith<AmxLinearSelector, AmxConvSelector, AttentionSelector<AmxBandGemm>>();
 #endif
 
 }  // namespace jitquant::runtime

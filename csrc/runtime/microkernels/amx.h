@@ -21,28 +21,34 @@ class AmxMicrokernel {
   using Scope = TileScope;
 
   // With several segments, the length of each must be a multiple of 4.
-  AmxMicrokernel(const Weights& weights, int64_t segments, bool, Workspace& workspace)
-      : segments_(segments),
-        segmentBytes_(roundUp(weights.k, 4) / segments),
+  AmxMicrokernel(const GemmShape& shape, Workspace& workspace)
+      : segments_(shape.segments),
+        segmentBytes_(roundUp(shape.weights.k, 4) / segments_),
         wholeSteps_(segmentBytes_ / kKR),
         tailBytes_(segmentBytes_ % kKR * kPanelWidth),
-        blockBytes_(kNRVectors * panelBytes(weights.k, kWeightType)),
-        tails_(workspace.take<uint8_t>(tailBytes_ ? kNRVectors * segments * kTileBytes : 0)) {}
+        panelBytes_(panelBytes(shape.weights.k, kWeightType)),
+        // After some 700 idle cycles, the unit takes 280 ns to wake. A short epilogue over 32 rows stays
+        // below that, and a longer one pays it once for 96.
+        chunkRows_(shape.onlyRequantizes ? 2 * kMR : 6 * kMR),
+        tails_(workspace.take<uint8_t>(tailBytes_ ? kNRVectors * segments_ * kTileBytes : 0)) {}
 
-  static int64_t chunkRows(int64_t remaining) { return min(2 * kMR, remaining); }
+  int64_t chunkRows(int64_t remaining) const {
+    return remaining <= chunkRows_ + kMR ? remaining : chunkRows_;
+  }
 
-  // Spreads the prefetches of the next N block evenly over this one's steps.
+  // Spreads the prefetches of the next N block evenly over this one's steps. Its four panels are read side
+  // by side, since the memory serves several streams 5 to 10% faster than one.
   void startBlock(const RowBlock& block) {
     block_ = &block;
     const int64_t steps =
         ceilDiv(block.count, 2 * kMR) * kNRVectors / 2 * segments_ * ceilDiv(segmentBytes_, kKR);
-    linesPerStep_ = ceilDiv(blockBytes_ / kCacheLine, steps);
+    linesPerStep_ = ceilDiv(panelBytes_ / kCacheLine, steps);
   }
 
   // A segment's last, partial step gets a B tile that ends in zeros. The A tile may then hold anything there.
   void startWeights(const WeightBlock& weights) {
     weights_ = weights;
-    prefetched_ = weights.next, prefetchEnd_ = weights.next ? weights.next + blockBytes_ : nullptr;
+    prefetched_ = weights.next, prefetchEnd_ = weights.next ? weights.next + panelBytes_ : nullptr;
     for (int64_t v = 0; tailBytes_ && v < weights.count; ++v) {
       for (int64_t segment = 0; segment < segments_; ++segment) {
         const uint8_t* from = weights.vectors[v] + (segment + 1) * segmentBytes_ * kPanelWidth - tailBytes_;
@@ -54,13 +60,18 @@ class AmxMicrokernel {
   }
 
   void run(int64_t row, int64_t rows, Floats* accumulators) {
-    const uint8_t* const* starts = block_->starts + row / kMR * segments_;
-    for (int64_t v = 0; v < weights_.count; v += 2) {
-      withConstant<2>(ceilDiv(rows, kMR), [&](auto down) {
-        withConstant<2>(weights_.count - v, [&](auto across) {
-          multiply<down.value == 2, across.value == 2>(starts, v, accumulators + v);
+    // An N block that cannot stay in L1 would only displace the rows. Streaming it is about 8% faster.
+    const bool streams = weights_.count * panelBytes_ > l1Bytes_ * 7 / 8;
+    for (const int64_t end = row + rows; row < end; row += 2 * kMR, accumulators += 2 * kMR * kNRVectors) {
+      const uint8_t* const* starts = block_->starts + row / kMR * segments_;
+      for (int64_t v = 0; v < weights_.count; v += 2) {
+        withConstant<2>(ceilDiv(end - row, kMR), [&](auto down) {
+          withConstant<2>(weights_.count - v, [&](auto across) {
+            streams ? multiply<down.value == 2, across.value == 2, true>(starts, v, accumulators + v)
+                    : multiply<down.value == 2, across.value == 2, false>(starts, v, accumulators + v);
+          });
         });
-      });
+      }
     }
   }
 
@@ -69,22 +80,29 @@ class AmxMicrokernel {
     return tails_ + (v * segments_ + segment) * kTileBytes;
   }
 
-  template <bool TwoDown, bool TwoAcross>
+  template <int Tile, bool Streams>
+  static void loadWeights(const uint8_t* from) {
+    Streams ? streamTile<Tile>(from, kTileRowBytes) : loadTile<Tile>(from, kTileRowBytes);
+  }
+
+  template <bool TwoDown, bool TwoAcross, bool Streams>
   [[gnu::flatten]] void multiply(const uint8_t* const* starts, int64_t v, Floats* accumulators) {
     // Copies, since each tile instruction could change any member as far as the compiler knows.
     const int64_t stride = block_->stride, segments = segments_, wholeBytes = wholeSteps_ * kKR,
-                  tailBytes = tailBytes_, lines = linesPerStep_;
+                  tailBytes = tailBytes_, lines = linesPerStep_, panel = panelBytes_;
     const uint8_t *prefetched = prefetched_, *prefetchEnd = prefetchEnd_;
     const auto step = [&](const uint8_t* upper, const uint8_t* lower, const uint8_t* left,
                           const uint8_t* right) {
       loadTile<4>(upper, stride);
-      loadTile<6>(left, kTileRowBytes);
+      loadWeights<6, Streams>(left);
       multiplyTiles<0, 4, 6>();
-      if (TwoAcross) loadTile<7>(right, kTileRowBytes), multiplyTiles<1, 4, 7>();
+      if (TwoAcross) loadWeights<7, Streams>(right), multiplyTiles<1, 4, 7>();
       if (TwoDown) loadTile<5>(lower, stride), multiplyTiles<2, 5, 6>();
       if (TwoDown && TwoAcross) multiplyTiles<3, 5, 7>();
-      for (int64_t i = prefetched < prefetchEnd ? lines : 0; i > 0; --i, prefetched += kCacheLine)
-        __builtin_prefetch(prefetched, 0, 2);
+      for (int64_t i = prefetched < prefetchEnd ? lines : 0; i > 0; --i, prefetched += kCacheLine) {
+        JITQUANT_UNROLL
+        for (int own = 0; own < kNRVectors; ++own) __builtin_prefetch(prefetched + own * panel, 0, 2);
+      }
     };
     zeroTile<0>();
     if (TwoAcross) zeroTile<1>();
@@ -106,7 +124,8 @@ class AmxMicrokernel {
     prefetched_ = prefetched;
   }
 
-  const int64_t segments_, segmentBytes_, wholeSteps_, tailBytes_, blockBytes_;
+  const int64_t segments_, segmentBytes_, wholeSteps_, tailBytes_, panelBytes_, chunkRows_;
+  const int64_t l1Bytes_ = cacheSizes().l1;
   uint8_t* tails_;
   const RowBlock* block_ = nullptr;
   WeightBlock weights_{};

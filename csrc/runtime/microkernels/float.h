@@ -54,9 +54,9 @@ class WideningMicrokernel : public FloatMicrokernel {
  public:
   static constexpr WeightType kWeightType = WeightType::Int8;
 
-  WideningMicrokernel(const Weights& weights, int64_t segments, bool storesFloats, Workspace& workspace)
-      : FloatMicrokernel(weights, segments, storesFloats, workspace),
-        k_(roundUp(weights.k, 4)),
+  WideningMicrokernel(const GemmShape& shape, Workspace& workspace)
+      : FloatMicrokernel(shape, workspace),
+        k_(roundUp(shape.weights.k, 4)),
         floats_(workspace.take<float>(roundUp(kNR, kPanelWidth) * k_)) {}
 
   void startWeights(const WeightBlock& weights) {

@@ -5,7 +5,7 @@
 //   kAccumulatesInts        whether its accumulators are int32; else they are floats
 //   kRowAccess              whether it finds its rows by pointer or by stride
 //   kMR, kKR                the rows of its tile, and the inputs of one step along K; NR is kNR for all
-//   Microkernel(weights, segments, storesFloats, workspace)
+//   Microkernel(GemmShape, workspace)
 //   Scope                   an object that lives while a thread runs the microkernel
 //   chunkRows(remaining)    how many rows the next call of `run` takes; at most kMaxChunkRows
 //   startBlock(rows)        before the N blocks that meet these rows
@@ -19,7 +19,7 @@ namespace jitquant::runtime {
 namespace {
 
 constexpr int64_t kNR = kNRVectors * kLanes;
-constexpr int64_t kMaxChunkRows = 64;
+constexpr int64_t kMaxChunkRows = 112;
 
 // A panel has four bytes for each of its outputs in a row: one float, or four int8 weights.
 constexpr int64_t kPanelRowBytes = 4 * kPanelWidth;
@@ -28,6 +28,13 @@ enum class RowAccess {
   ByPointer,  // an indirection buffer, with an address for each row
   ByStride,   // an address for each kMR rows. It reads whole tiles, so up to kMR - 1 rows and kKR - 1 bytes
               // too far.
+};
+
+struct GemmShape {
+  const Weights& weights;
+  int64_t blockRows, segments;  // see RowBlock
+  bool storesFloats;            // in rows
+  bool onlyRequantizes;         // the epilogue has at most a clamp besides
 };
 
 // Rows of a block that go to evenly spaced rows of the output. Rows in no run are computed and dropped.

@@ -82,13 +82,15 @@ class VectorMicrokernel {
   static constexpr int64_t kMR = Loops::kMR, kKR = Loops::kKR;
   struct Scope {};
 
-  VectorMicrokernel(const Weights& weights, int64_t segments, bool storesFloats, Workspace&)
-      : steps_(ceilDiv(weights.k, kKR)),
-        staysInL1_(packedBytes(weights.n, weights.k, kWeightType) <= cacheSizes().l1),
+  VectorMicrokernel(const GemmShape& shape, Workspace&)
+      : steps_(ceilDiv(shape.weights.k, kKR)),
+        staysInL1_(packedBytes(shape.weights.n, shape.weights.k, kWeightType) <= cacheSizes().l1),
         // Stores of floats miss the cache, at a high cost if a row has few lines. If they are few at a time,
         // they drain while the next tile is computed.
-        chunkRows_(storesFloats && kNR * 4 <= 2 * kCacheLine && weights.k >= 256 ? 2 * kMR : 48 / kMR * kMR) {
-    tile_.segments = segments, tile_.steps = steps_ / segments;
+        chunkRows_(shape.storesFloats && kNR * 4 <= 2 * kCacheLine && shape.weights.k >= 256
+                       ? 2 * kMR
+                       : 48 / kMR * kMR) {
+    tile_.segments = shape.segments, tile_.steps = steps_ / shape.segments;
   }
 
   int64_t chunkRows(int64_t remaining) const { return remaining < chunkRows_ + kMR ? remaining : chunkRows_; }

@@ -37,6 +37,12 @@ inline void loadTile(const void* from, int64_t stride) {
   asm volatile("tileloadd (%1,%2,1), %%tmm%c0" ::"n"(Tile), "r"(from), "r"(stride) : "memory");
 }
 
+// The same, for data that is read once and is not to displace others from L1.
+template <int Tile>
+inline void streamTile(const void* from, int64_t stride) {
+  asm volatile("tileloaddt1 (%1,%2,1), %%tmm%c0" ::"n"(Tile), "r"(from), "r"(stride) : "memory");
+}
+
 template <int Tile>
 inline void storeTile(void* to, int64_t stride) {
   asm volatile("tilestored %%tmm%c0, (%1,%2,1)" ::"n"(Tile), "r"(to), "r"(stride) : "memory");

@@ -64,6 +64,12 @@ inline void narrow(uint8_t* to, const Ints (&values)[2]) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_castsi512_si256(bytes));
 }
 
+inline Ints toWords(const Ints (&values)[4]) {
+  const __m512i bytes = _mm512_packus_epi16(_mm512_packs_epi32(__m512i(values[0]), __m512i(values[1])),
+                                            _mm512_packs_epi32(__m512i(values[2]), __m512i(values[3])));
+  return Ints(_mm512_shuffle_epi8(bytes, _mm512_set4_epi32(0x0f0b0703, 0x0e0a0602, 0x0d090501, 0x0c080400)));
+}
+
 inline Floats sqrt(Floats x) {
   return _mm512_sqrt_ps(x);
 }

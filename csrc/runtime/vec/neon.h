@@ -1,4 +1,4 @@
-// Arm NEON with dot products.
+// Arm NEON: plain, with dot products, or with i8mm.
 #pragma once
 
 #include <arm_neon.h>
@@ -10,7 +10,11 @@ namespace {
 
 constexpr int kLanes = 4, kRegisters = 32;
 constexpr int kMR = 4, kNRVectors = 4;
-constexpr int kActivationOffset = 128;  // sdot takes two signed operands
+#ifdef __ARM_FEATURE_MATMUL_INT8
+constexpr int kActivationOffset = 0;
+#else
+constexpr int kActivationOffset = 128;  // sdot and smull take two signed operands
+#endif
 
 using Floats = float32x4_t;
 using Ints = int32x4_t;
@@ -65,11 +69,27 @@ inline Floats zipHigh(Floats a, Floats b) {
   return vzip2q_f32(a, b);
 }
 
+#ifdef __ARM_FEATURE_DOTPROD
 constexpr bool kHasDot4 = true;
 
 inline Ints dot(Ints accumulators, Ints values, Ints weights) {
+#ifdef __ARM_FEATURE_MATMUL_INT8
+  return vusdotq_s32(accumulators, vreinterpretq_u8_s32(values), vreinterpretq_s8_s32(weights));
+#else
   return vdotq_s32(accumulators, vreinterpretq_s8_s32(values), vreinterpretq_s8_s32(weights));
+#endif
 }
+#else
+constexpr bool kHasDot4 = false;
+
+inline Ints dot(Ints accumulators, Ints values0, Ints weights0, Ints values1, Ints weights1) {
+  const int8x16_t a = vreinterpretq_s8_s32(values0), b = vreinterpretq_s8_s32(weights0),
+                  c = vreinterpretq_s8_s32(values1), d = vreinterpretq_s8_s32(weights1);
+  const int16x8_t low = vmlal_s8(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vget_low_s8(c), vget_low_s8(d)),
+                  high = vmlal_high_s8(vmull_high_s8(a, b), c, d);
+  return vpadalq_s16(accumulators, vpaddq_s16(low, high));
+}
+#endif
 
 }  // namespace
 }  // namespace jitquant::runtime

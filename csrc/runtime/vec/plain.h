@@ -24,6 +24,11 @@ inline void narrow(uint8_t* to, Ints values, int64_t count) {
   for (int64_t lane = 0; lane < count; ++lane) to[lane] = static_cast<uint8_t>(values[lane]);
 }
 
+inline Ints toWords(const Ints (&values)[4]) {
+  using Words = uint32_t __attribute__((vector_size(sizeof(Floats))));
+  return Ints(Words(values[0]) | Words(values[1]) << 8 | Words(values[2]) << 16 | Words(values[3]) << 24);
+}
+
 inline Floats roughQuotient(Floats a, Floats b) {
   return a / b;
 }

@@ -3,6 +3,7 @@
 //   kMR, kNRVectors         the rows and vectors of the GEMM microkernel's tile
 //   loadBytes, storeBytes   fewer bytes than a vector has
 //   widen, narrow           kLanes bytes, or fewer, to ints, and ints from 0 to 255 back; also 2 or 4 vectors
+//   toWords                 four vectors of ints from 0 to 255 to the four bytes of each lane
 //   max, min                which give their second operand if either is NaN
 //   nearest, fma, sqrt, zipLow, zipHigh
 //   roughQuotient           good to 14 bits

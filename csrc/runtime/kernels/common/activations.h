@@ -18,12 +18,6 @@ inline Floats exp2(Floats x) {
   });
 }
 
-// Good to 0.2%, for what is then rounded to 7 bits.
-inline Floats roughExp2(Floats x) {
-  return powerOfTwo(
-      x, [](Floats f) { return fma(fma(f, splat(0.33718944F), splat(0.65763628F)), f, splat(1.00172476F)); });
-}
-
 inline Floats sigmoid(Floats x) {
   return 1 / (1 + exp2(x * -kLog2OfE));
 }

@@ -31,6 +31,12 @@ struct Scaling {
   Floats weightSums = {};  // for TileType::Int32PerRow
 };
 
+// A clamp commutes with requantizing, so it does not count.
+inline bool onlyRequantizes(const Epilogue& epilogue) {
+  return epilogue.output.qparams.scales && epilogue.activation <= Activation::Clamp &&
+         epilogue.combine == Combine::None && !epilogue.program;
+}
+
 class EpilogueKernel {
  public:
   // The rows of a tile are `outputStep` apart in the output. `isScattered` holds for every phase of a
@@ -43,9 +49,9 @@ class EpilogueKernel {
         combines_(epilogue.combine != Combine::None),
         gathersOther_(combines_ && !isMatrix(epilogue.other)),
         isBuffered_(epilogue.program || epilogue.output.plane > 1),
-        store_(!epilogue.output.qparams.scales || isBuffered_                        ? Store::Float
-               : combines_ || isScattered || epilogue.activation > Activation::Clamp ? Store::Requantized
-                                                                                     : Store::Folded),
+        store_(!epilogue.output.qparams.scales || isBuffered_ ? Store::Float
+               : isScattered || !onlyRequantizes(epilogue)    ? Store::Requantized
+                                                              : Store::Folded),
         loops_(epilogueLoopsFor(type, epilogue.activation, store_)),
         channels_(workspace.take<ChannelVector>((isBuffered_ ? 2 : 1) * kEpilogueVectors)),
         values_(workspace.take<Floats>(isBuffered_ ? Interpreter::kTileVectors : 0)),
