@@ -78,8 +78,9 @@ class Backend {
   // be folded or handed to the device.
   virtual void lower(const LoweringJob& job) const = 0;
 
-  // A private method for `root` that fails to load, and says why, in a process that lacks the kernels.
-  virtual std::optional<Method> requirement(const Module& /*root*/) const { return std::nullopt; }
+  // A private method for the lowered program that fails to load, and says why, in a process that lacks its
+  // kernels.
+  virtual std::optional<Method> requirement(const Program&) const { return std::nullopt; }
 };
 
 }  // namespace jitquant

@@ -75,8 +75,11 @@ class DevicePreparer {
     }
     warnIfNothingQuantized(layers_, warnings_);
     storeReport(root_, layers_);
-    if (const auto mark = backend_.requirement(root_); mark && !root_.find_method(mark->name))
-      addMethod(root_, *mark);
+    if (const auto mark = backend_.requirement(Program(root_))) {
+      // An earlier call may have prepared other methods, whose ops need an older runtime.
+      root_.find_method(mark->name) ? void(overwriteMethod(*root_.type(), mark->name, *mark->graph))
+                                    : addMethod(root_, *mark);
+    }
     return root_;
   }
 

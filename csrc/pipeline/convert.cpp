@@ -113,7 +113,7 @@ struct Conversion {
       finishLowering(program, layers);
       foldConstants(program, assembly.extraAttributes);
     }
-    if (const auto mark = isAnyQuantized(layers) ? backend.requirement(program.source) : std::nullopt)
+    if (const auto mark = isAnyQuantized(layers) ? backend.requirement(program) : std::nullopt)
       program.methods.insert(program.methods.begin(), *mark);
     return withReport(program, layers, assembly);
   }

@@ -95,6 +95,7 @@ Module prepareWith(const Module& module, Settings settings, const TunedOptions& 
   Module bookkeeping = attachBookkeeping(prepared, program, settings, interface);
   insertProbes(program, layers, settings, learned, statics, bookkeeping, kBookkeeping);
   markLayers(bookkeeping, layers);
+  if (settings.isTuned()) watchAttention(program, bookkeeping);
   if (shareWeights && (settings.isTuned() || settings.mode == Mode::Static)) {
     runPlainly(prepared);
     for (const std::string& path : interface.callable) runPlainly(*findSubmodule(prepared, path));

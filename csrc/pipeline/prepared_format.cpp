@@ -6,6 +6,7 @@
 #include "ops/table.h"
 #include "quant/calibration.h"
 #include "transforms/flatten.h"
+#include "transforms/speed/attention_pattern.h"
 
 namespace jitquant {
 namespace {
@@ -97,6 +98,28 @@ void markLayers(Module& bookkeeping, const Layers& layers) {
   store(bookkeeping, "layers_learned", learned);
 }
 
+void watchAttention(Program& program, Module& bookkeeping) {
+  std::vector<std::pair<Node*, Value*>> found;
+  for (const Method& method : program.methods) {
+    for (Node* node : allNodes(*method.graph)) {
+      if (is(node, "aten::scaled_dot_product_attention")) found.emplace_back(node, node->input(2));
+      if (is(node, "aten::softmax")) found.emplace_back(node, node->output());
+    }
+  }
+  store(bookkeeping, "attention_lengths", Ints(found.size()));
+  if (found.empty()) return;
+  bookkeeping.define(R"(
+def note_attention(self, result: Tensor, keys: Tensor, index: int, key_dim: int) -> None:
+    if result.dim() > 1 and keys.dim() > 1 and result.numel() > 0:
+        self.attention_lengths[index] = max(self.attention_lengths[index], min(result.size(-2), keys.size(key_dim)))
+)");
+  for (int64_t index = 0; const auto& [node, keys] : found) {
+    Builder builder = Builder::after(node);
+    builder.callMethod(builder.readPath(kBookkeeping), "note_attention",
+                       {node->output(), keys, index++, keys == node->output() ? -1 : -2});
+  }
+}
+
 Module bookkeepingOf(const Module& prepared) {
   const Module bookkeeping = prepared.attr(kBookkeeping).toModule();
   if (const auto version = load<int64_t>(bookkeeping, "version"); version > kPreparedVersion) {
@@ -161,6 +184,11 @@ void carryCalibration(const Module& earlier, const Module& later) {
         probe.setattr(buffer.name, buffer.value.clone());
     }
   }
+  if (from.hasattr("attention_lengths") && to.hasattr("attention_lengths")) {
+    const Ints lengths = load<Ints>(from, "attention_lengths");
+    if (lengths.size() == load<Ints>(to, "attention_lengths").size())
+      Module(to).setattr("attention_lengths", lengths);
+  }
   for (const std::string& path : load<Strings>(from, "state_paths")) {
     const auto [owner, name] = *findAttribute(earlier, path);
     findAttribute(later, path)->first.setattr(name, owner.attr(name));
@@ -176,6 +204,10 @@ Layers recoverLayers(Program& program, const Module& bookkeeping) {
       if (node->s(attr::name) == "mark")
         numbersByResult[{method.graph.get(), node->input(1)->unique()}] =
             *torch::jit::constant_as<int64_t>(node->input(2));
+      if (node->s(attr::name) == "note_attention")
+        markAttentionLength(node->input(1)->node(),
+                            load<Ints>(bookkeeping, "attention_lengths")
+                                .at(*torch::jit::constant_as<int64_t>(node->input(3))));
       node->output()->replaceAllUsesWith(Builder::before(node).constant(IValue()));
       node->destroy();
     }

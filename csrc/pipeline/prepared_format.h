@@ -22,6 +22,9 @@ Module attachBookkeeping(Module& prepared, const Program& program, const Setting
 // Stores the layers, and leaves a call after each that names it. Nothing else about a node survives a save.
 void markLayers(Module& bookkeeping, const Layers& layers);
 
+// Records the lengths that each softmax and fused attention meets. recoverLayers marks their nodes.
+void watchAttention(Program& program, Module& bookkeeping);
+
 // Refuses a format that is newer than this release.
 Module bookkeepingOf(const Module& prepared);
 bool wasCalled(const Module& bookkeeping);

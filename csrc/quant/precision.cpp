@@ -19,7 +19,13 @@ Choice fromQConfig(const Op& op, const Scheme& scheme, Mode mode) {
 Choice tunedDefault(const Layer& layer, Mode mode, const Backend& backend, StaticValues& statics) {
   if (layer.hasLearnedQParams && mode != Mode::Dynamic) return {Precision::Static};
   if (mode == Mode::Auto || opOf(layer.node)->isLookup()) return backend.fastest(layer, statics);
-  return {mode == Mode::Static ? Precision::Static : Precision::Dynamic};
+  if (mode == Mode::Static) return {Precision::Static};
+  const auto conv = backend.capabilities().perWindowConvolutions ? convOf(layer.node, statics) : std::nullopt;
+  if (!conv) return {Precision::Dynamic};
+  if (conv->dims == 1 && conv->inputChannels == 1)
+    return {Precision::Float,
+            "it filters a raw signal, and only calibration can show whether 8 bits will do"};
+  return {Precision::PerRow};
 }
 
 Reason checkKind(const Op& op, const Format& format) {
@@ -57,6 +63,9 @@ void choosePrecision(Layer& layer, const Settings& settings, const Choice* choic
   if (wish.precision == Precision::Float) return layer.decline(wish.reason);
   layer.mayBeQuantized = true;
 
+  if (choice && wish.precision == Precision::Dynamic && op.family == Family::Conv &&
+      backend.capabilities().perWindowConvolutions)
+    wish.precision = Precision::PerRow;
   const Format format = formatOf(wish.precision);
   const bool becomesLinear = choice &&
                              (wish.precision == Precision::Dynamic || wish.precision == Precision::PerRow) &&

@@ -72,6 +72,15 @@ at::Tensor CalibratedSource::outputRange(const Layer& layer) {
   return outputRangeOf(layer, calibration_, statics_);
 }
 
+double CalibratedSource::typicalInputSize(const Layer& layer) {
+  for (int64_t dims = 0; dims <= 3 && !layer.probes.empty(); ++dims) {
+    if (const auto seen = calibration_.channels(layer.probes[0], dims))
+      return seen->stats.count() * static_cast<double>(seen->stats.channels()) /
+             static_cast<double>(seen->calls);
+  }
+  return 0;
+}
+
 QParamValues DeviceSource::activation(Builder& builder, int64_t probe) {
   Value* observer = builder.readPath(c10::str(name_, ".", probeName(probe), ".observer"));
   const QParamValues tensors = deferred(qparamsFromCall(builder, observer, "calculate_qparams"));

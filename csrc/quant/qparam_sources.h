@@ -26,6 +26,8 @@ class QParamSource {
   // For a static layer's input, if there are statistics for each channel.
   virtual std::optional<ChannelQParams> channelQParams(const Layer&) { return std::nullopt; }
   virtual at::Tensor outputRange(const Layer&) { return {}; }
+  // The mean number of elements that a call of the layer reads; 0 if that is not known.
+  virtual double typicalInputSize(const Layer&) { return 0; }
 };
 
 class CalibratedSource : public QParamSource {
@@ -39,6 +41,7 @@ class CalibratedSource : public QParamSource {
   std::optional<at::Tensor> correctedBias(const Layer& layer, Value* weight, Value* scale) override;
   std::optional<ChannelQParams> channelQParams(const Layer& layer) override;
   at::Tensor outputRange(const Layer& layer) override;
+  double typicalInputSize(const Layer& layer) override;
 
  private:
   QParams chooseWeightQParams(const at::Tensor& weight, const Layer& layer) const;

@@ -75,6 +75,11 @@ void roundMatrix(const float* weights, int64_t n, int64_t k, int64_t taps, runti
   });
 }
 
+void roundWeightOnly(const float* weights, int64_t n, int64_t k, const runtime::PackedMatrix& packed) {
+  runtime::layOutInt8(weights, n, k, packed,
+                      [](Int8Row& row, const float* own) { row.roundForDepthwise(own); });
+}
+
 void roundDepthwise(const float* weights, int64_t channels, int64_t taps,
                     const runtime::PackedMatrix& packed) {
   runtime::layOutDepthwise(weights, channels, taps, packed, [&](Int8Row& row, const float* own) {

@@ -203,7 +203,7 @@ TEST(FuseEpilogues, RaisesTheImageOpsAfterAConvolution) {
   EXPECT_EQ(ir.run(fuseEpilogues).kinds(), "conv pool group_norm resize cat");
   EXPECT_EQ(ir.op<GroupNormOp>().groups, 2);
   Imported rows(c10::str(kImageOps, "\n  %b : Tensor = aten::cat(%parts, %two)\n  return (%b)"));
-  EXPECT_EQ(rows.run(fuseEpilogues).declined(), "cat: it does not join channels");
+  EXPECT_EQ(rows.run(fuseEpilogues).kinds(), "conv pool group_norm resize aten::cat");
 }
 
 TEST(AssignLayouts, NhwcBetweenOpsAndNchwForTheCaller) {
@@ -223,7 +223,7 @@ constexpr const char* kPoolBetweenConvs = R"(
 
 TEST(QuantizeEdges, QParamsPassBackThroughAMaxPool) {
   Imported ir(c10::str(kPoolBetweenConvs, "\n  return (%b)"));
-  ir.run(fuseEpilogues).run(quantizeEdges);
+  ir.run(fuseEpilogues).run(assignLayouts).run(quantizeEdges);
   const TensorInfo edge = ir.graph().infoOf(ir.op<ConvOp>(0).output());
   ASSERT_EQ(edge.dtype, DType::UInt8);
   EXPECT_EQ(ir.graph().statics.identity(edge.qparams),
@@ -233,14 +233,14 @@ TEST(QuantizeEdges, QParamsPassBackThroughAMaxPool) {
 
 TEST(QuantizeEdges, AReturnedTensorStaysFloat) {
   Imported ir(c10::str(kPoolBetweenConvs, "\n  return (%b, %pooled)"));
-  EXPECT_EQ(ir.run(fuseEpilogues).run(quantizeEdges).declined(),
+  EXPECT_EQ(ir.run(fuseEpilogues).run(assignLayouts).run(quantizeEdges).declined(),
             "int8 result: it is also returned, or read in float");
   EXPECT_FALSE(ir.op<PoolOp>().outputQParams);
 }
 
 TEST(EmitCalls, EachOpBecomesACallAndNamesItsLayersKernel) {
   Imported ir(c10::str(kPoolBetweenConvs, "\n  return (%b)"));
-  ir.run(fuseEpilogues).run(quantizeEdges);
+  ir.run(fuseEpilogues).run(assignLayouts).run(quantizeEdges);
   WeightPacker(ir.graph().statics, /*isOnDevice=*/false).pack(ir.graph());
   emitCalls(ir.graph());
   EXPECT_NO_THROW(verifyEmitted(ir.graph().script));

@@ -36,7 +36,7 @@ class Imported {
     }
     const native::ActivationPlacement placement = native::placeActivations(layers_, source_);
     graph_.emplace(parsed_.graph(), layers_, statics_);
-    native::importLayers(*graph_, placement);
+    native::importLayers(*graph_, placement, /*takesFloatLayers=*/true);
   }
 
   Imported& run(void (*pass)(native::NativeGraph&)) {
@@ -67,7 +67,8 @@ class Imported {
   }
 
   // What the report says was not fused.
-  std::string declined() const {
+  std::string declined() {
+    graph_->reportDeclines();
     std::string text;
     for (const Layer& layer : layers_) text += layer.notFused;
     return text;

@@ -1,14 +1,17 @@
 #include "backend/native/activations.h"
 
+#include "ops/table.h"
+
 namespace jitquant::native {
 
 ActivationPlacement placeActivations(const Layers& layers, QParamSource& source) {
   ActivationPlacement placement{source, {}};
   for (const Layer& layer : layers) {
+    if (!layer.node || !hasRule(layer.node, Rule::Weighted)) continue;
     const bool isStatic = layer.has(Precision::Static);
-    if (layer.node && (isStatic || layer.has(Precision::PerRow)))
-      placement.layers[&layer] = {source.channelQParams(layer),
-                                  isStatic ? source.outputRange(layer) : at::Tensor()};
+    placement.layers[&layer] = {
+        isStatic || layer.has(Precision::PerRow) ? source.channelQParams(layer) : std::nullopt,
+        isStatic ? source.outputRange(layer) : at::Tensor(), source.typicalInputSize(layer)};
   }
   return placement;
 }

@@ -9,6 +9,7 @@ namespace jitquant::native {
 struct LayerStatistics {
   std::optional<ChannelQParams> input;  // without them, a static layer has one scale from its probe
   at::Tensor outputRange;
+  double typicalInputSize;
 };
 
 struct ActivationPlacement {

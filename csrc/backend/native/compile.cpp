@@ -5,6 +5,7 @@
 #include "backend/native/import.h"
 #include "backend/native/pack_weights.h"
 #include "backend/native/passes/passes.h"
+#include "backend/native/results.h"
 #include "transforms/speed/speed.h"
 #include "transforms/speed/views.h"
 #include "transforms/writes.h"
@@ -19,12 +20,25 @@ struct Pass {
 };
 
 constexpr std::array kPasses{
-    Pass{"raiseNorms", raiseNorms, true},   Pass{"raiseAttention", raiseAttention, true},
-    Pass{"raiseRope", raiseRope, true},     Pass{"skipContiguous", skipContiguous},
-    Pass{"fusePadding", fusePadding},       Pass{"fuseChannelScaling", fuseChannelScaling},
-    Pass{"skipContiguous", skipContiguous}, Pass{"fuseNormIntoLinear", fuseNormIntoLinear},
-    Pass{"fuseEpilogues", fuseEpilogues},   Pass{"assignLayouts", assignLayouts},
+    Pass{"raiseNorms", raiseNorms, true},
+    Pass{"raiseAttention", raiseAttention, true},
+    Pass{"raiseRope", raiseRope, true},
+    Pass{"raiseMatmuls", raiseMatmuls, true},
+    Pass{"skipContiguous", skipContiguous},
+    Pass{"fusePadding", fusePadding},
+    Pass{"fuseChannelScaling", fuseChannelScaling},
+    Pass{"skipContiguous", skipContiguous},
+    Pass{"fuseNormIntoLinear", fuseNormIntoLinear},
+    Pass{"fuseEpilogues", fuseEpilogues},
+    Pass{"spellChannelActivations", spellChannelActivations, true},
+    Pass{"raisePointwise", raisePointwise, true},
+    Pass{"fusePrograms", fusePrograms, true},
+    Pass{"fuseEpilogues", fuseEpilogues, true},  // a program's result may be the part of a cat
+    Pass{"raiseReductions", raiseReductions, true},
+    Pass{"assignLayouts", assignLayouts},
     Pass{"quantizeEdges", quantizeEdges},
+    Pass{"placeCatParts", placeCatParts, true},
+    Pass{"skipEmptyPadding", skipEmptyPadding, true},
 };
 
 void runPasses(NativeGraph& graph, bool isTuned) {
@@ -57,7 +71,7 @@ void compile(const LoweringJob& job) {
     privatizeWrites(script);
     NativeGraph& graph = graphs.emplace_back(script, job.layers, job.statics);
     if (isTuned) simplifyViews(script, graph.shapes, graph.aliasing, job.statics);
-    importLayers(graph, placement);
+    importLayers(graph, placement, isTuned);
     verifyGraph(graph, "import");
     runPasses(graph, isTuned);
     packer.pack(graph);
@@ -65,7 +79,10 @@ void compile(const LoweringJob& job) {
   tieEmbeddings(graphs, job.statics);
   for (NativeGraph& graph : graphs) {
     verifyGraph(graph, "packing");
+    graph.reportDeclines();
+    protectResults(graph);
     emitCalls(graph);
+    protectViews(graph);
     verifyEmitted(graph.script);
   }
 }

@@ -1,7 +1,8 @@
 #include "backend/native/emit.h"
 
+#include "backend/native/graph/channel_views.h"
+#include "backend/native/passes/common.h"
 #include "ir/marks.h"
-#include "ops/traits.h"
 
 namespace jitquant::native {
 namespace {
@@ -17,20 +18,44 @@ int64_t codeOf(Enum value) {
   return static_cast<int64_t>(value);
 }
 
+bool isUInt8(Value* value, NativeGraph& graph) {
+  const auto view = channelViewOf(value, graph);
+  return view && view->producer->outputQParams;
+}
+
 // The arguments of one op's call, in the order of runtime/schemas.h.
 class CallArguments {
  public:
   CallArguments(const NativeOp& op, NativeGraph& graph)
       : op_(op), graph_(graph), builder_(Builder::before(op.node)) {}
 
+  // The oldest op that can do the work.
+  OpKind kind() {
+    static const std::map<OpKind, OpKind> kExtended{{OpKind::Linear, OpKind::LinearV2},
+                                                    {OpKind::Conv, OpKind::ConvV2},
+                                                    {OpKind::Elementwise, OpKind::ElementwiseV2},
+                                                    {OpKind::GroupNorm, OpKind::GroupNormV2},
+                                                    {OpKind::Pool, OpKind::PoolV2},
+                                                    {OpKind::Resize, OpKind::ResizeV2},
+                                                    {OpKind::Cat, OpKind::CatV2},
+                                                    {OpKind::Norm, OpKind::NormV2},
+                                                    {OpKind::Attention, OpKind::AttentionV2}};
+    return kExtended.contains(op_.kind) && needsFormat2() ? kExtended.at(op_.kind) : op_.kind;
+  }
+
+  // An op of format 2 has the arguments of format 1 first, but for a norm.
   Arguments all() {
+    const runtime::Schema& schema = runtime::schemaOf(kind());
     Arguments arguments = own();
-    if (const auto* op = dynamic_cast<const EpilogueOp*>(&op_)) {
-      arguments.insert(arguments.end(),
-                       {codeOf(op->activation.kind), op->activation.alpha, op->activation.beta,
-                        codeOf(op->combine), orNone(op->other), qparamsOf(op->other),
-                        orNone(op->outputQParams), op->spatialDims == 0 || op->outputLayout == Layout::NCHW});
+    const auto append = [&](const Arguments& more) {
+      arguments.insert(arguments.end(), more.begin(), more.end());
+    };
+    if (const auto* op = schema.hasEpilogue() ? dynamic_cast<const EpilogueOp*>(&op_) : nullptr) {
+      append({codeOf(op->activation.kind), op->activation.alpha, op->activation.beta, codeOf(op->combine),
+              orNone(op->other), qparamsOf(op->other), orNone(op->outputQParams), op->givesContiguous()});
+      if (schema.format > 1) append(programOf(*op));
     }
+    if (schema.format > 1) append(addedInFormat2());
     return arguments;
   }
 
@@ -66,14 +91,70 @@ class CallArguments {
         return of(static_cast<const TiedEmbeddingOp&>(op_));
       case OpKind::EmbeddingBag:
         return of(static_cast<const EmbeddingBagOp&>(op_));
+      case OpKind::Shuffle:
+        return of(static_cast<const ShuffleOp&>(op_));
+      case OpKind::Matmul:
+        return of(static_cast<const MatmulOp&>(op_));
+      case OpKind::Pointwise:
+        return of(static_cast<const PointwiseOp&>(op_));
+      case OpKind::Softmax:
+        return of(static_cast<const SoftmaxOp&>(op_));
+      case OpKind::Reduce:
+        return of(static_cast<const ReduceOp&>(op_));
       default:
         throw std::logic_error(
             c10::str("internal assert: ", op_.schema().name, " is no op of the native graph"));
     }
   }
 
-  Operand qparamsOf(Value* value) { return orNone(value ? graph_.infoOf(value).qparams : nullptr); }
-  bool isQuantized(Value* value) { return graph_.infoOf(value).dtype == DType::UInt8; }
+  template <typename Op>
+  const Op* as() const {
+    return dynamic_cast<const Op*>(&op_);
+  }
+
+  bool needsFormat2() {
+    if (const auto* op = as<EpilogueOp>(); op && (!op->program.empty() || op->destination.total > 0))
+      return true;
+    if (const auto* op = as<LinearOp>()) return op->multipliesFloats();
+    if (const auto* op = as<ConvOp>())
+      return op->isWeightOnly || op->paddingMode != runtime::PaddingMode::Zeros ||
+             (op->multipliesFloats() && op->geometry.groups > 1);
+    if (const auto* op = as<ResizeOp>())
+      return !op->fractionalFactors.empty() || op->mode > runtime::Resampling::LinearAligned;
+    if (const auto* op = as<NormOp>())
+      return !op->hasEmptyEpilogue() || op->outputQParams || isQuantized(op->input);
+    return as<AttentionOp>() && as<AttentionOp>()->bias;
+  }
+
+  Arguments addedInFormat2() {
+    if (const auto* op = as<LinearOp>()) return {op->isWeightOnly};
+    if (const auto* op = as<ConvOp>()) return {op->isWeightOnly, codeOf(op->paddingMode)};
+    if (const auto* op = as<ResizeOp>()) return {op->fractionalFactors, !op->fractionalFactors.empty()};
+    if (const auto* op = as<AttentionOp>()) return {orNone(op->bias), orNone(op->secondBias), false};
+    return {};
+  }
+
+  Arguments programOf(const EpilogueOp& op) {
+    const auto& [owner, role, code, operands, constants] = op.program;
+    Arguments arguments{
+        code.fields(),
+        orNone(constants.empty() ? nullptr : join("aten::stack", {constants.begin(), constants.end()}, 0))};
+    for (int64_t i = 0; i < runtime::kMaxEpilogueOperands; ++i) {
+      Value* operand = i < std::ssize(operands) ? operands[i].get() : nullptr;
+      arguments.insert(arguments.end(), {orNone(operand), qparamsOf(operand)});
+    }
+    arguments.insert(arguments.end(),
+                     {orNone(op.destination.earlierPart), op.destination.offset, op.destination.total});
+    return arguments;
+  }
+
+  bool isQuantized(Value* value) { return isUInt8(value, graph_); }
+
+  Operand qparamsOf(Value* value) {
+    if (!value || !isQuantized(value)) return IValue();
+    const ChannelView view = *channelViewOf(value, graph_);
+    return insertQParamSlice(view.producer->outputQParams, view.first, view.count, builder_);
+  }
 
   Arguments of(const LinearOp& op) {
     return {op.input.get(),           orNone(op.inputQParams),    isQuantized(op.input),
@@ -118,7 +199,7 @@ class CallArguments {
     std::vector<Value*> qparams;
     for (const Port& part : op.parts) {
       arguments.emplace_back(part.get());
-      if (isQuantized(part)) qparams.push_back(graph_.infoOf(part).qparams);
+      if (isQuantized(part)) qparams.push_back(qparamsOf(part).value);
     }
     arguments.resize(runtime::kMaxCatParts, IValue());
     arguments.insert(arguments.end(), {orNone(qparams.empty() ? nullptr : join("aten::cat", qparams, 1)),
@@ -127,8 +208,28 @@ class CallArguments {
   }
 
   Arguments of(const NormOp& op) {
-    return {op.input.get(), codeOf(op.norm.kind), orNone(op.norm.affine), op.norm.eps};
+    Arguments arguments{op.input.get(), codeOf(op.norm.kind), orNone(op.norm.affine), op.norm.eps};
+    if (needsFormat2()) arguments.insert(arguments.begin() + 1, {qparamsOf(op.input), op.spatialDims});
+    return arguments;
   }
+
+  Arguments of(const ShuffleOp& op) {
+    return {op.input.get(), qparamsOf(op.input), op.spatialDims, codeOf(op.mode), op.factor};
+  }
+
+  Arguments of(const MatmulOp& op) { return {op.input.get(), op.matrix.get()}; }
+
+  Arguments of(const PointwiseOp& op) {
+    Arguments arguments;
+    for (const Port& operand : op.program.operands) arguments.emplace_back(operand.get());
+    arguments.resize(runtime::kMaxPointwiseOperands, IValue());
+    arguments.insert(arguments.end(), {op.program.code.fields(), false});
+    return arguments;
+  }
+
+  Arguments of(const SoftmaxOp& op) { return {op.input.get(), op.dim, op.takesLog}; }
+
+  Arguments of(const ReduceOp& op) { return {op.input.get(), codeOf(op.mode), op.dims, op.keepsDims}; }
 
   Arguments of(const AttentionOp& op) {
     return {op.input.get(), op.key.get(),     op.value.get(),    orNone(op.mask),     codeOf(op.masking),
@@ -182,9 +283,9 @@ class CallArguments {
 
 bool touchesInt8(const NativeOp& op, NativeGraph& graph) {
   const auto* gemm = dynamic_cast<const GemmOp*>(&op);
-  const auto isUInt8 = [&](Value* value) { return graph.infoOf(value).dtype == DType::UInt8; };
-  return (gemm && gemm->weightType != WeightType::Float32) || isUInt8(op.output()) ||
-         std::ranges::any_of(op.node->inputs(), isUInt8);
+  const auto isQuantized = [&](Value* value) { return isUInt8(value, graph); };
+  return (gemm && !gemm->multipliesFloats()) || isQuantized(op.output()) ||
+         std::ranges::any_of(op.node->inputs(), isQuantized);
 }
 
 // A layer without a weight counts as quantized if the op that it is part of works on int8.
@@ -203,20 +304,6 @@ void reportLayers(const NativeOp& op, NativeGraph& graph) {
   }
 }
 
-// Calls may lay their results out otherwise than the float ops did, so views become reshapes.
-void protectViews(NativeGraph& graph) {
-  for (Node* node : allNodes(graph.script)) {
-    if (!hasTrait(node, Trait::NeedsStrides) || graph.aliasing.isPinned(node->output())) continue;
-    if (is(node, "aten::view_as")) {
-      changeKind(node, "aten::reshape_as");
-    } else if (!node->schema().overload_name().starts_with("dtype")) {
-      changeKind(node, "aten::reshape");
-    } else {
-      node->replaceInput(0, Builder::before(node).contiguous(node->input(0)));
-    }
-  }
-}
-
 }  // namespace
 
 void emitCalls(NativeGraph& graph) {
@@ -232,7 +319,6 @@ void emitCalls(NativeGraph& graph) {
     for (Value* output : node->outputs()) graph.replaceUses(output, call->output(output->offset()));
     graph.remove(node);
   }
-  protectViews(graph);
   graph.removeDeadCode();
 }
 

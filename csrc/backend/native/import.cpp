@@ -33,19 +33,27 @@ void importWeightOnly(Node* node, Layer& layer, QParamSource& source, StaticValu
   layer.report.kernel = node->kind().toQualString();
 }
 
-// A convolution that stays in float still runs in the runtime, which spares the layers around it a change of
-// layout, and a small one torch's setting up.
-bool runsAsFloatConv(Node* node, const Layer& layer, StaticValues& statics) {
-  // Calibration has shown the length only of convolutions that passed their guard.
-  if (!layer.outputLength) return false;
-  const Conv conv = *convOf(node, statics);
-  return conv.groups == 1 && conv.paddingMode.empty() && geometryOf(conv).isValid();
+// A layer that multiplies floats still runs in the runtime, which spares the layers around it a change of
+// layout, and gives it an epilogue.
+bool runsOnFloats(Node* node, const Layer& layer, const std::set<const void*>& floatTables,
+                  NativeGraph& graph) {
+  StaticValues& statics = graph.statics;
+  // The quantizer would round a learned weight otherwise than training did.
+  if ((!hasFamily(node, Family::Conv) && !hasFamily(node, Family::Linear)) || graph.needsGradient(node) ||
+      guardOf(node, statics) || (layer.hasLearnedQParams && layer.has(Precision::WeightOnly)))
+    return false;
+  if (const auto conv = convOf(node, statics))
+    return conv->paddingMode.empty() && geometryOf(*conv).isValid();
+  // A packed copy of a weight that other code reads too, as a tied table does, would be stored twice.
+  const at::Tensor weight = *statics.tensor(node->input(1));
+  return weight.size(1) <= runtime::kMaxK &&
+         !(layer.has(Precision::Float) && floatTables.contains(weight.const_data_ptr()));
 }
 
 void importInputQParams(GemmOp& op, const ActivationPlacement& placement) {
   const auto found = placement.layers.find(op.layer);
   if (found == placement.layers.end()) return;
-  const auto& [perChannel, outputRange] = found->second;
+  const auto& [perChannel, outputRange, inputSize] = found->second;
   Builder builder = Builder::before(op.node);
   if (!op.layer->has(Precision::Static)) {
     if (perChannel && (perChannel->factors != 1).any().item<bool>())
@@ -94,6 +102,7 @@ NativeOp& importGemm(Node* node, Layer& layer, NativeGraph& graph, const Activat
   op.weightType = layer.has(Precision::Float)  ? WeightType::Float32
                   : layer.has(Precision::Int4) ? WeightType::Int4
                                                : WeightType::Int8;
+  op.isWeightOnly = layer.has(Precision::WeightOnly);
   importWeights(op.weights, node->input(1), node->input(2), Builder::before(op.node), graph.statics);
   importInputQParams(op, placement);
   return op;
@@ -163,19 +172,30 @@ runtime::Geometry geometryOf(const Conv& conv) {
   return geometry;
 }
 
-void importLayers(NativeGraph& graph, const ActivationPlacement& placement) {
+void importLayers(NativeGraph& graph, const ActivationPlacement& placement, bool takesFloatLayers) {
   graph.removeDeadCode();
+  std::set<const void*> floatTables;
+  for (Node* node : allNodes(graph.script)) {
+    const Layer* layer = graph.layerAt(node);
+    const auto table = layer && layer->has(Precision::Float) && opOf(node)->isLookup()
+                           ? graph.statics.tensor(node->input(0))
+                           : std::nullopt;
+    if (table && table->has_storage()) floatTables.insert(table->const_data_ptr());
+  }
   for (Node* node : allNodes(graph.script)) {
     Layer* layer = graph.layerAt(node);
-    if (!layer || (layer->has(Precision::Float) && !runsAsFloatConv(node, *layer, graph.statics))) continue;
-    if (layer->has(Precision::WeightOnly)) {
-      importWeightOnly(node, *layer, placement.source, graph.statics);
+    if (!layer) continue;
+    const bool isWeightOnly = layer->has(Precision::WeightOnly);
+    if ((isWeightOnly || layer->has(Precision::Float)) &&
+        !(takesFloatLayers && runsOnFloats(node, *layer, floatTables, graph))) {
+      if (isWeightOnly) importWeightOnly(node, *layer, placement.source, graph.statics);
       continue;
     }
     NativeOp& op = opOf(node)->isRecurrent() ? importRecurrent(node, graph)
                    : opOf(node)->isLookup()  ? importLookup(node, *layer, graph)
                                              : importGemm(node, *layer, graph, placement);
     op.layer = layer;
+    op.typicalInputSize = placement.layers.at(layer).typicalInputSize;
     for (Value* output : node->outputs()) {
       if (output->hasUses()) graph.replaceUses(output, op.node->output(output->offset()));
     }

@@ -7,8 +7,9 @@
 
 namespace jitquant::native {
 
-// A `weight_only` layer stays torch's op, and gets an int8 weight that is widened for it.
-void importLayers(NativeGraph& graph, const ActivationPlacement& placement);
+// With `takesFloatLayers`, so does each linear layer and convolution that stays in float or is `weight_only`,
+// if the runtime can run it. Any other `weight_only` layer stays torch's op, and its int8 weight is widened.
+void importLayers(NativeGraph& graph, const ActivationPlacement& placement, bool takesFloatLayers);
 
 runtime::Geometry geometryOf(const Conv& conv);
 

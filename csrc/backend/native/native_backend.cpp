@@ -14,8 +14,24 @@ constexpr int64_t kMinOutputsForPerRow = 256;
 // A 1-D convolution of one channel with at most this many taps is a filter on raw audio, and stays in float.
 constexpr int64_t kMaxFloatTaps = 16;
 
-std::string formatOp() {
-  return c10::str("jitquant::needs_runtime_format_", 1);
+std::string formatOp(int64_t format) {
+  return c10::str("jitquant::needs_runtime_format_", format);
+}
+
+// The oldest format that has all of the program's ops.
+int64_t formatNeededBy(const Program& program) {
+  int64_t format = 1;
+  for (const Method& method : program.methods) {
+    for (Node* node : allNodes(*method.graph)) {
+      const c10::FunctionSchema* called = isNativeCall(node) ? node->maybeSchema() : nullptr;
+      for (const runtime::Schema& schema : runtime::schemas()) {
+        if (called && schema.format > format && called->name() == schema.qualifiedName() &&
+            called->overload_name() == schema.overload)
+          format = schema.format;
+      }
+    }
+  }
+  return format;
 }
 
 bool hasPerRowKernel(Node* conv) {
@@ -29,7 +45,7 @@ bool hasPerRowKernel(Node* conv) {
 }  // namespace
 
 NativeBackend::NativeBackend(int64_t linearBits) : linearBits_(linearBits) {
-  if (torch::jit::getAllOperatorsFor(Symbol::fromQualString(formatOp())).empty())
+  if (torch::jit::getAllOperatorsFor(Symbol::fromQualString(formatOp(runtime::kFormatVersion))).empty())
     fail("the native backend needs its runtime library, in format ", runtime::kFormatVersion,
          ", to be loaded");
 }
@@ -98,11 +114,12 @@ void NativeBackend::lower(const LoweringJob& job) const {
   if (job.lowering != Lowering::Debug) native::compile(job);
 }
 
-std::optional<Method> NativeBackend::requirement(const Module& root) const {
+std::optional<Method> NativeBackend::requirement(const Program& program) const {
   const auto graph = std::make_shared<Graph>();
-  graph->addInput("self")->setType(root.type());
+  graph->addInput("self")->setType(program.source.type());
   Value* unknown = graph->addInput("token")->setType(c10::IntType::get());  // or the call would be folded
-  graph->registerOutput(Builder::atEnd(graph->block()).call(formatOp(), {unknown}, c10::IntType::get()));
+  graph->registerOutput(
+      Builder::atEnd(graph->block()).call(formatOp(formatNeededBy(program)), {unknown}, c10::IntType::get()));
   return Method{"_jitquant_runtime_format", graph, schemaOf(*graph)};
 }
 

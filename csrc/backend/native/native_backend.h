@@ -17,7 +17,7 @@ class NativeBackend final : public Backend {
   Choice fastest(const Layer& layer, StaticValues& statics) const override;
   double cost(const Workload& work, const Format& format) const override;
   void lower(const LoweringJob& job) const override;
-  std::optional<Method> requirement(const Module& root) const override;
+  std::optional<Method> requirement(const Program& program) const override;
 
  private:
   int64_t linearBits_;

@@ -45,7 +45,7 @@ Value* insertMatrices(Value* weight, runtime::Geometry geometry, Builder& builde
 }
 
 std::pair<at::Tensor, at::Tensor> roundMatrices(const at::Tensor& given, const runtime::Geometry& geometry,
-                                                WeightType type) {
+                                                WeightType type, bool isWeightOnly) {
   using namespace runtime;
   const at::Tensor matrices = given.detach().contiguous();
   const int64_t count = matrices.size(0), n = matrices.size(1), k = matrices.size(2),
@@ -64,6 +64,8 @@ std::pair<at::Tensor, at::Tensor> roundMatrices(const at::Tensor& given, const r
   const float* weights = matrices.const_data_ptr<float>();
   if (geometry.isDepthwise()) {
     roundDepthwise(weights, count, k, target(0));
+  } else if (isWeightOnly) {
+    for (int64_t i = 0; i < count; ++i) roundWeightOnly(weights + i * n * k, n, k, target(i));
   } else {
     for (int64_t i = 0; i < count; ++i)
       roundMatrix(weights + i * n * k, n, k, geometry.taps(), type, target(i));
@@ -74,14 +76,19 @@ std::pair<at::Tensor, at::Tensor> roundMatrices(const at::Tensor& given, const r
 }  // namespace
 
 WeightPacker::Packed WeightPacker::packMatrices(Value* matrices, const runtime::Geometry& geometry,
-                                                WeightType type, Builder& builder) {
+                                                WeightType type, bool isWeightOnly, Builder& builder) {
   if (!isOnDevice_ && type != WeightType::Float32) {
     auto& [bytes, scalesAndSums] =
-        rounded_[{*statics_.identity(matrices), type, geometry.taps(), geometry.isDepthwise()}];
+        rounded_[{*statics_.identity(matrices), type, geometry.taps(), geometry.isDepthwise(), isWeightOnly}];
     if (!bytes.defined())
-      std::tie(bytes, scalesAndSums) = roundMatrices(statics_.tensor(matrices).value(), geometry, type);
+      std::tie(bytes, scalesAndSums) =
+          roundMatrices(statics_.tensor(matrices).value(), geometry, type, isWeightOnly);
     return {builder.constant(bytes), builder.constant(scalesAndSums)};
   }
+  if (type == WeightType::Float32 && geometry.isDepthwise())
+    return {markPacking(builder.script(
+                "def f(matrices: Tensor):\n    return matrices.flatten(1).t().contiguous()", {matrices})),
+            builder.constant(at::stack({at::ones({geometry.groups}), at::zeros({geometry.groups})}))};
   const std::vector<TypePtr> two(2, c10::TensorType::get());
   Node* both = geometry.isDepthwise()
                    ? builder.node(nameOf(OpKind::PackDepthwise),
@@ -100,7 +107,8 @@ void WeightPacker::packLayer(Weights& weights, const runtime::Geometry& geometry
   Value* matrices = insertMatrices(weights.weight, geometry, builder);
   if (gemm && gemm->inputFactors)
     matrices = builder.call("aten::mul", {matrices, byColumn(gemm->inputFactors)});
-  const auto [packed, scalesAndSums] = packMatrices(matrices, geometry, type, builder);
+  const auto [packed, scalesAndSums] =
+      packMatrices(matrices, geometry, type, gemm && gemm->isWeightOnly, builder);
 
   Value* shift =
       builder.script("def f(rows: Tensor):\n    return torch.zeros_like(rows[0])", {scalesAndSums});

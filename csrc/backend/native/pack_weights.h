@@ -22,12 +22,14 @@ class WeightPacker {
 
   void packLayer(Weights& weights, const runtime::Geometry& geometry, WeightType type, const GemmOp* gemm,
                  Builder builder);
-  Packed packMatrices(Value* matrices, const runtime::Geometry& geometry, WeightType type, Builder& builder);
+  Packed packMatrices(Value* matrices, const runtime::Geometry& geometry, WeightType type, bool isWeightOnly,
+                      Builder& builder);
 
   StaticValues& statics_;
   bool isOnDevice_;
-  // By the identity of the matrices, the weight type, the number of taps, and whether they are depthwise.
-  std::map<std::tuple<size_t, WeightType, int64_t, bool>, std::pair<at::Tensor, at::Tensor>> rounded_;
+  // By the identity of the matrices, the weight type, the number of taps, and whether they are depthwise and
+  // weight_only.
+  std::map<std::tuple<size_t, WeightType, int64_t, bool, bool>, std::pair<at::Tensor, at::Tensor>> rounded_;
 };
 
 // A table that equals the weight of an int8 linear layer, in any method, reads that layer's packed weight.

@@ -56,16 +56,6 @@ def f(fits: bool, result: Tensor) -> bool:
     return fits and not bool(result.sum().isnan())
 )";
 
-Value* scaleOf(Builder& builder, const AttentionPattern& attention, StaticValues& statics) {
-  Value* scale = builder.constant(1.0);
-  for (Node* step : attention.scalings) {
-    const auto number = statics.number(step->input(1));
-    scale = builder.call(isAnyOf(step, {"aten::mul", "aten::mul_"}) ? "aten::mul" : "aten::div",
-                         {scale, number ? Operand(*number) : Operand(step->input(1))}, c10::FloatType::get());
-  }
-  return scale;
-}
-
 void fuse(const AttentionPattern& attention, bool needsContiguous, StaticValues& statics) {
   Value *query = attention.query(), *key = attention.transposedKey(), *value = attention.value();
   Builder builder = Builder::after(attention.steps.front());
@@ -77,7 +67,8 @@ void fuse(const AttentionPattern& attention, bool needsContiguous, StaticValues&
     std::tie(fits, bias) = std::pair(both->input(0), both->input(1));
   }
   const Builder::Arm kernel = [&](Builder& arm) {
-    Value* result = arm.script(kKernel, {query, key, value, bias, scaleOf(arm, attention, statics)});
+    Value* result =
+        arm.script(kKernel, {query, key, value, bias, insertScale(arm, attention.scalings, statics)});
     return needsContiguous ? arm.contiguous(result) : result;
   };
   const std::vector<Node*> steps(attention.steps.rbegin(), attention.steps.rend());
@@ -99,9 +90,9 @@ void fuseAttention(Graph& graph, StaticValues& statics, const TakesAnyStrides& k
   std::vector<Node*> views;
   for (Node* node : allNodes(graph)) {
     const auto attention = matchAttention(node, statics);
-    if (!attention || attention->obstacle || (attention->fill && !(*attention->fill <= kHidingFill)) ||
-        taken.contains(attention->steps.back()) || changes(attention->query()) ||
-        changes(attention->transposedKey()) || changes(attention->mask)) {
+    if (!attention || attention->obstacle || !attention->biases.empty() ||
+        (attention->fill && !(*attention->fill <= kHidingFill)) || taken.contains(attention->steps.back()) ||
+        changes(attention->query()) || changes(attention->transposedKey()) || changes(attention->mask)) {
       continue;
     }
     const auto found = viewsThatNeedStrides(node->output(), aliasing, kernels);

@@ -15,24 +15,17 @@ from support import (
     function,
     kinds,
     module,
-    nodes,
     run,
 )
 from torch import nn
 
-from native.tools import calls, native
+from native.tools import calls, native, rounded_results
 
 pytestmark = pytest.mark.usefixtures("untimed")
 
 
 def pictures(channels=4):
     return batches(2, channels, 13, 12)
-
-
-def rounded_results(model):
-    """For each call with an epilogue, whether it gives int8."""
-    found = [node for node in nodes(model.graph) if "output_grid" in node.schema()]
-    return [list(node.inputs())[-2].type().kind() == "TensorType" for node in found]
 
 
 LAYERS = {
@@ -136,9 +129,9 @@ def test_scripted_upsampling_of_a_line():
     assert calls(native(model, batches(2, 4, 70))) == {"conv": 2, "resize": 1}
 
 
-def test_upsampling_by_a_fraction_stays_in_float():
+def test_scripted_upsampling_by_a_fraction():
     model = compiled("return self.b(F.interpolate(self.a(x), scale_factor=1.5))", a=conv(), b=conv())
-    assert calls(native(model, pictures())) == {"conv": 2}
+    assert calls(native(model, pictures())) == {"conv": 2, "resize": 1}
 
 
 def test_a_convolution_that_stays_in_float_still_hands_int8_on():
@@ -146,7 +139,7 @@ def test_a_convolution_that_stays_in_float_still_hands_int8_on():
     result = native(model, pictures(), skip="0")
     assert (precisions(result)["0"], rounded_results(result)) == ("float", [True, False])
     first = native(chain(conv(), nn.Flatten(), nn.Linear(624, 3)), pictures(), skip="2")
-    assert calls(first) == {"conv": 1}
+    assert calls(first) == {"conv": 1, "linear": 1}
 
 
 def test_a_wide_layer_on_a_sequence_follows_its_loudness():

@@ -182,7 +182,7 @@ def test_weight_only_needs_no_quantized_tensor():
     assert precisions(result) == {"0": "weight_only", "1": "weight_only"}
     assert tensor_bytes(result) < 0.5 * tensor_bytes(model)
     ran = {event.key for event in profile.key_averages()}
-    assert "aten::round" in ran
+    assert calls(result) == {"conv": 1, "linear": 1}
     assert not [op for op in ran if "quantize" in op.removeprefix("jitquant::") or "int_repr" in op]
 
 
@@ -190,7 +190,7 @@ def test_reading_strides_stops_only_the_fusion_that_it_would_see():
     model = compiled("x = self.b(x + self.a(x))\ny = x + self.c(x)\nreturn y * y.stride(0)", c=fc())
     layers = {layer.name: layer for layer in jitquant.explain(native(model, rows()))}
     assert (layers[":add"].kernel, layers[":add"].not_fused) == ("jitquant::linear", "")
-    assert layers[":add#2"].not_fused == "epilogue: later code depends on the strides of its result"
+    assert "epilogue: later code depends on the strides of its result" in layers[":add#2"].not_fused
     assert layers[":add#2"].not_fused in str(jitquant.quantize(model, rows(), backend="native").report)
 
 

@@ -1,6 +1,7 @@
 #include "backend/native/graph/graph.h"
 
 #include "backend/native/graph/observed_layouts.h"
+#include "ops/gradients.h"
 
 namespace jitquant::native {
 namespace {
@@ -22,6 +23,9 @@ bool isPlaceholder(const Node* node) {
 
 NativeGraph::NativeGraph(Graph& script, Layers& layers, StaticValues& statics)
     : script(script), statics(statics), aliasing(script), shapes(script, statics, aliasing) {
+  for (Node* node : differentiatedNodes(script, aliasing)) {
+    for (Value* output : node->outputs()) differentiated_.insert(output->unique());
+  }
   for (Layer& layer : layers) {
     if (!layer.node || layer.node->owningGraph() != &script) continue;
     layers_.emplace(std::exchange(layer.node, nullptr), &layer);
@@ -49,7 +53,12 @@ Port* NativeGraph::portAt(const Use& use) const {
 TensorInfo NativeGraph::infoOf(Value* value) {
   TensorInfo info;
   if (const auto extents = shapes.extentsOf(value)) info.rank = std::ssize(*extents);
-  if (producerOf(value) || shapes.isFloat32(value)) info.dtype = DType::Float32;
+  if (const auto order = !info.rank && is(value->node(), "aten::permute") && !aliasing.isPinned(value)
+                             ? statics.ints(value->node()->input(1))
+                             : std::nullopt)
+    info.rank = std::ssize(*order);
+  if (producerOf(value) || shapes.isFloat32(value) || float32_.contains(value->unique()))
+    info.dtype = DType::Float32;
   if (const auto* op = producerOf<EpilogueOp>(value)) {
     info.spatialDims = op->spatialDims;
     info.layout = op->outputLayout;
@@ -57,6 +66,13 @@ TensorInfo NativeGraph::infoOf(Value* value) {
     if (info.qparams) info.dtype = DType::UInt8;
   }
   return info;
+}
+
+std::optional<int64_t> NativeGraph::dimFromEnd(Value* tensor, Value* dim) {
+  const auto index = dim ? number(dim) : std::nullopt;
+  if (!index || *index < 0) return index;
+  const auto rank = infoOf(tensor).rank;
+  return rank > index ? std::optional<int64_t>(*index - *rank) : std::nullopt;
 }
 
 std::optional<int64_t> NativeGraph::imageDimsOf(const Value* value) const {
@@ -95,31 +111,59 @@ Layer* NativeGraph::layerAt(Node* node) const {
   return found == layers_.end() ? nullptr : found->second;
 }
 
-// The node's own layer, or else the last one that it depends on.
-Layer* NativeGraph::nearestLayer(Node* node) const {
+// The node itself, or else the last one that it depends on.
+Node* NativeGraph::nearestNode(Node* node, const std::function<bool(Node*)>& isWanted) const {
   constexpr size_t kMaxVisited = 256;  // keeps a pass linear in the size of the graph
   std::vector<Node*> reached{node};
   for (size_t i = 0; i < std::min(reached.size(), kMaxVisited); ++i) {
-    const NativeOp* op = find(reached[i]);
-    if (Layer* layer = op ? op->layer : layerAt(reached[i])) return layer;
+    if (isWanted(reached[i])) return reached[i];
     for (Value* input : reached[i]->inputs()) {
       if (!statics.isStatic(input)) reached.push_back(input->node());
     }
   }
-  return firstLayer_;
+  return nullptr;
+}
+
+bool NativeGraph::needsGradient(Node* node) const {
+  return !node->outputs().empty() && differentiated_.contains(node->output(0)->unique());
+}
+
+bool NativeGraph::worksOnSmallTensors(Node* node) const {
+  // A call of the runtime costs about 3 us more than one of torch's ops, which is a pass over this many
+  // floats.
+  constexpr double kSmallSize = 8192;
+  const auto isMeasured = [&](Node* other) { return find(other) && find(other)->typicalInputSize > 0; };
+  if (Node* nearest = nearestNode(node, isMeasured)) return find(nearest)->typicalInputSize < kSmallSize;
+  for (const auto& op : ops_) {
+    if (op && op->typicalInputSize > 0) return op->typicalInputSize < kSmallSize;
+  }
+  return false;
 }
 
 void NativeGraph::noteDeclined(Node* node, std::string_view what, const std::string& reason) {
-  Layer* layer = nearestLayer(node);
-  if (!layer) return;
-  std::string& notes = layer->notFused;
-  const std::string note = c10::str(what, ": ", reason);
-  if (notes.find(note) == std::string::npos) notes += (notes.empty() ? "" : "; ") + note;
+  declines_[node][std::string(what)] = reason;
+}
+
+void NativeGraph::reportDeclines() {
+  const auto layerOf = [&](Node* node) { return find(node) ? find(node)->layer : layerAt(node); };
+  for (Node* node : declines_.empty() ? std::vector<Node*>() : allNodes(script)) {
+    const auto entry = declines_.extract(node);
+    Node* nearest = entry ? nearestNode(node, layerOf) : nullptr;
+    Layer* layer = nearest ? layerOf(nearest) : firstLayer_;
+    if (!entry || !layer) continue;
+    for (const auto& [what, reason] : entry.mapped()) {
+      const std::string note = what + ": " + reason;
+      if (layer->notFused.find(note) == std::string::npos)
+        layer->notFused += (layer->notFused.empty() ? "" : "; ") + note;
+    }
+  }
 }
 
 void NativeGraph::replaceUses(Value* old, Value* value) {
   shapes.copy(old, value);
   aliasing.inherit(old, value);
+  if (hasChangedLayout(old)) noteChangedLayout(value);
+  if (isFloat32(old)) noteFloat32(value);
   if (observedLayouts_ && observedLayouts_->contains(old->unique()))
     observedLayouts_->insert(value->unique());
   old->replaceAllUsesWith(value);
@@ -142,6 +186,7 @@ void NativeGraph::fuse(Node* node, NativeOp& op) {
 void NativeGraph::remove(Node* node) {
   if (isPlaceholder(node)) ops_.at(node->i(opIndex())).reset();
   layers_.erase(node);
+  declines_.erase(node);
   node->destroy();
 }
 
@@ -153,6 +198,7 @@ void NativeGraph::removeDeadCode() {
     if (!alive.contains(entry.first)) declineUnread(entry.second);
     return !alive.contains(entry.first);
   });
+  std::erase_if(declines_, [&](const auto& entry) { return !alive.contains(entry.first); });
   for (auto& op : ops_) {
     if (!op || alive.contains(op->node)) continue;
     declineUnread(op->layer);

@@ -26,7 +26,8 @@ struct TensorInfo {
   std::optional<int64_t> spatialDims;
   DType dtype = DType::Unknown;
   std::optional<Layout> layout;
-  Value* qparams = nullptr;  // [2, channels], if it is uint8
+  Value* qparams =
+      nullptr;  // [2, channels], if it is uint8. For a view of such a tensor, see channel_views.h.
 };
 
 class NativeGraph {
@@ -69,6 +70,14 @@ class NativeGraph {
   // Values.
 
   TensorInfo infoOf(Value* value);
+  bool isFloat32(Value* value) { return infoOf(value).dtype == DType::Float32; }
+  // A constant dimension of a tensor, counted from its end, so that the last is -1.
+  std::optional<int64_t> dimFromEnd(Value* tensor, Value* dim);
+  // For a value that a pass has made.
+  void noteFloat32(const Value* value) { float32_.insert(value->unique()); }
+  // For a value of torch's whose strides a pass has changed.
+  void noteChangedLayout(const Value* value) { changedLayouts_.insert(value->unique()); }
+  bool hasChangedLayout(const Value* value) const { return changedLayouts_.contains(value->unique()); }
   // The spatial dimensions of a native op's result, if it has any.
   std::optional<int64_t> imageDimsOf(const Value* value) const;
   // The number that a value is at every call.
@@ -84,17 +93,26 @@ class NativeGraph {
   // See observed_layouts.h. The ops that exist at the first question count as setting their own layout.
   bool isLayoutObserved(const Value* value);
 
+  // Nodes.
+
+  // Whether the model differentiates through the node. No native op has a derivative.
+  bool needsGradient(Node* node) const;
+  // Whether the nearest layer saw so few elements in calibration that a call costs more than its work.
+  bool worksOnSmallTensors(Node* node) const;
+
   // Layers.
 
   // The layer at a node that is still torch's; else null.
   Layer* layerAt(Node* node) const;
-  // Gives the match's result. If it declined, the report of the nearest layer gets `what` and the reason.
+  // Gives the match's result. If it declined, `what` and the reason are noted for the node.
   template <typename Found>
   std::optional<Found> accept(Match<Found> match, Node* node, std::string_view what) {
     if (match.reason) noteDeclined(node, what, *match.reason);
     return std::move(match.found);
   }
   void noteDeclined(Node* node, std::string_view what, const std::string& reason);
+  // Each note goes to the nearest layer, unless a later pass has fused its node after all.
+  void reportDeclines();
 
   // Edits.
 
@@ -118,11 +136,14 @@ class NativeGraph {
  private:
   NativeOp& adopt(std::unique_ptr<NativeOp> op, Node* before);
   NativeOp* find(const Node* node) const;
-  Layer* nearestLayer(Node* node) const;
+  Node* nearestNode(Node* node, const std::function<bool(Node*)>& isWanted) const;
 
   std::vector<std::unique_ptr<NativeOp>> ops_;  // a node holds its op's index; null once it is dead
   std::unordered_map<Node*, Layer*> layers_;
   Layer* firstLayer_ = nullptr;
+  std::unordered_map<Node*, std::map<std::string, std::string>>
+      declines_;  // the last reason for each kind of rewrite
+  std::unordered_set<size_t> float32_, changedLayouts_, differentiated_;  // by Value::unique()
   std::optional<std::unordered_set<size_t>> observedLayouts_;
 };
 

@@ -23,4 +23,12 @@ Port& Port::operator=(Value* value) {
   return *this;
 }
 
+void Formula::clear() {
+  for (std::deque<Port>* ports : {&operands, &constants}) {
+    for (Port& port : *ports) port = nullptr;
+    ports->clear();
+  }
+  code = {};
+}
+
 }  // namespace jitquant::native

@@ -11,6 +11,7 @@
 
 #include "layers/layer.h"
 #include "runtime/geometry.h"
+#include "runtime/program.h"
 #include "runtime/schemas.h"
 
 namespace jitquant::native {
@@ -52,7 +53,10 @@ struct NativeOp {
   const runtime::Schema& schema() const { return runtime::schemaOf(kind); }
   Value* output() const { return node->output(0); }
 
-  OpKind kind;
+  // If not, torch may have laid the same result out otherwise.
+  virtual bool givesContiguous() const { return true; }
+
+  OpKind kind;  // of its first format; emitCalls picks a later one if it needs to
   Node* node = nullptr;
   std::vector<Port*> ports;  // those that are set, in the order of the node's inputs
 
@@ -60,6 +64,7 @@ struct NativeOp {
 
   Layer* layer = nullptr;           // the weighted layer that it runs
   std::vector<Layer*> fusedLayers;  // the layers without a weight whose work it does
+  double typicalInputSize = 0;      // in elements, if it runs a layer that calibration has seen
 };
 
 struct Activation {
@@ -69,22 +74,52 @@ struct Activation {
   bool isNone() const { return kind == runtime::Activation::None; }
 };
 
+// A pointwise program with what it reads.
+struct Formula {
+  Formula(NativeOp* owner, Role role) : owner(owner), role(role) {}
+
+  bool empty() const { return code.instructions.empty(); }
+  void addOperand(Value* value) { operands.emplace_back(owner, role) = value; }
+  void addConstant(Value* value) { constants.emplace_back(owner) = value; }
+  void clear();
+
+  NativeOp* owner;
+  Role role;
+  runtime::Program code;
+  std::deque<Port> operands;   // in an epilogue they count from 1, as 0 is the op's own result
+  std::deque<Port> constants;  // each has one value for each channel; only in an epilogue
+};
+
+// A place in the buffer of a cat, if `total` is not 0.
+struct Destination {
+  explicit Destination(NativeOp* owner) : earlierPart(owner, Role::Destination) {}
+
+  Port earlierPart;               // without one, the op allocates the buffer
+  int64_t offset = 0, total = 0;  // in channels
+};
+
 // An op on [..., channels, spatial dimensions] whose kernel ends in an epilogue: it combines each result with
-// another tensor, applies an activation, and stores floats or requantizes.
+// another tensor, applies an activation, runs a program, and stores floats or requantizes.
 struct EpilogueOp : NativeOp {
   using NativeOp::NativeOp;
 
-  bool hasEmptyEpilogue() const { return activation.isNone() && combine == runtime::Combine::None; }
+  bool hasEmptyEpilogue() const {
+    return activation.isNone() && combine == runtime::Combine::None && program.empty();
+  }
+  bool givesContiguous() const override { return spatialDims == 0 || outputLayout == Layout::NCHW; }
 
   int64_t spatialDims = 0;
+  int64_t knownChannels = 0;  // of its result, as channelsOf has found them
 
   Activation activation;
   runtime::Combine combine = runtime::Combine::None;
   Port other{this, Role::Other};
+  Formula program{this, Role::ProgramOperand};
 
   Layout outputLayout = Layout::NCHW;
   Port outputQParams{this, Role::OutputQParams};  // [2, channels], if the result is uint8
   int64_t outputQParamChannels = 0;               // their number, or 0 if it is not known
+  Destination destination{this};
 };
 
 // A float weight with its bias, and what packWeights makes of them.
@@ -100,9 +135,11 @@ struct GemmOp : EpilogueOp {
   using EpilogueOp::EpilogueOp;
 
   bool isStatic() const { return inputQParams; }
+  bool multipliesFloats() const { return isWeightOnly || weightType == WeightType::Float32; }
 
   runtime::Geometry geometry;
   WeightType weightType = WeightType::Int8;
+  bool isWeightOnly = false;  // int8 weights meet a float input
   Weights weights{this};
 
   // A static input has qparams for each channel, [2, channels]. Their scales are `inputScale * inputFactors`.
@@ -134,6 +171,8 @@ struct LinearOp : GemmOp {
 
 struct ConvOp : GemmOp {
   ConvOp() : GemmOp(OpKind::Conv) {}
+
+  runtime::PaddingMode paddingMode = runtime::PaddingMode::Zeros;
 };
 
 // Only an epilogue.
@@ -153,7 +192,8 @@ struct ResamplingOp : EpilogueOp {
 
   // Each result is one of the inputs, so that it can keep its quantized value.
   bool onlySelects() const {
-    return mode == runtime::Resampling::Max || mode == runtime::Resampling::Nearest;
+    return mode == runtime::Resampling::Max || mode == runtime::Resampling::Nearest ||
+           mode == runtime::Resampling::NearestExact;
   }
 
   runtime::Resampling mode = runtime::Resampling::Max;
@@ -171,7 +211,8 @@ struct ResizeOp : ResamplingOp {
 
   Port sizes{this, Role::Attribute};
   bool sizesAreFactors = false;
-  bool likeInterpolate = false;  // it takes an image without a batch as F.interpolate does
+  std::vector<double> fractionalFactors;  // in place of `sizes`
+  bool likeInterpolate = false;           // it takes an image without a batch as F.interpolate does
 };
 
 // Along the channels. It has no `input`.
@@ -180,10 +221,55 @@ struct CatOp : EpilogueOp {
 
   std::deque<Port> parts;
   int64_t dim = 1;
+  // If not, `dim` is the channels only if the parts have a batch dimension, which is not proved.
+  bool joinsChannels = true;
 };
 
-struct NormOp : NativeOp {
-  NormOp() : NativeOp(OpKind::Norm) {}
+struct ShuffleOp : EpilogueOp {
+  ShuffleOp() : EpilogueOp(OpKind::Shuffle) {}
+
+  runtime::Shuffling mode = runtime::Shuffling::Pixels;
+  int64_t factor = 1;
+};
+
+// In float.
+struct MatmulOp : EpilogueOp {
+  MatmulOp() : EpilogueOp(OpKind::Matmul) {}
+
+  Port matrix{this, Role::Input};
+};
+
+// An op whose result follows the memory order of an input.
+struct AnyLayoutOp : NativeOp {
+  using NativeOp::NativeOp;
+
+  bool givesContiguous() const override { return false; }
+};
+
+// It has no `input`, and needs no known rank.
+struct PointwiseOp : AnyLayoutOp {
+  PointwiseOp() : AnyLayoutOp(OpKind::Pointwise) {}
+
+  Formula program{this, Role::Input};
+};
+
+struct SoftmaxOp : AnyLayoutOp {
+  SoftmaxOp() : AnyLayoutOp(OpKind::Softmax) {}
+
+  int64_t dim = -1;
+  bool takesLog = false;
+};
+
+struct ReduceOp : AnyLayoutOp {
+  ReduceOp() : AnyLayoutOp(OpKind::Reduce) {}
+
+  runtime::Reduction mode = runtime::Reduction::Sum;
+  std::vector<int64_t> dims;
+  bool keepsDims = false;
+};
+
+struct NormOp : EpilogueOp {
+  NormOp() : EpilogueOp(OpKind::Norm) {}
 
   NormParams norm{this};
 };
@@ -192,7 +278,10 @@ struct NormOp : NativeOp {
 struct AttentionOp : NativeOp {
   AttentionOp() : NativeOp(OpKind::Attention) {}
 
+  bool givesContiguous() const override { return false; }  // the heads of a position lie side by side
+
   Port key{this, Role::Input}, value{this, Role::Input}, mask{this, Role::Input};
+  Port bias{this, Role::Input}, secondBias{this, Role::Input};  // added to the scaled scores, before the mask
   runtime::Masking masking = runtime::Masking::Fused;
   double fill = 0;
   Port scale{this, Role::Attribute}, isCausal{this, Role::Attribute};

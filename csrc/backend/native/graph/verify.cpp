@@ -1,6 +1,6 @@
 #include "backend/native/graph/verify.h"
 
-#include "ops/table.h"
+#include "backend/native/graph/channel_views.h"
 #include "quant/pairs.h"
 #include "quant/verify.h"
 
@@ -15,6 +15,7 @@ bool runsInFormat(const NativeOp& op, const Format& format) {
   };
   if (const auto* gemm = dynamic_cast<const GemmOp*>(&op))
     return isType(gemm->weightType, WeightFormat::Int8, WeightFormat::Int4) &&
+           gemm->multipliesFloats() == (format.activations == ActivationMode::Float) &&
            gemm->isStatic() == (format.activations == ActivationMode::Static);
   if (const auto* lookup = dynamic_cast<const LookupOp*>(&op))
     return isType(lookup->weightType, WeightFormat::Table8, WeightFormat::Table4);
@@ -23,29 +24,32 @@ bool runsInFormat(const NativeOp& op, const Format& format) {
 
 void verifyOperands(NativeGraph& graph, const NativeOp& op, const std::string& where) {
   expect(op.ports.size() == op.node->inputs().size(), "each input of an op's node is a port", where);
-  expect(op.input || op.kind == OpKind::Cat, "an op has an input", where);
+  expect(op.input || op.kind == OpKind::Cat || op.kind == OpKind::Pointwise, "an op has an input", where);
   for (const Port* port : op.ports) {
     expect(dominates(port->get()->node(), op.node), "its operands exist before an op", where);
-    if (port->role() == Role::Input || port->role() == Role::Other || port->role() == Role::Attribute)
+    if (port->role() != Role::Weight && port->role() != Role::InputQParams &&
+        port->role() != Role::OutputQParams)
       continue;
     expect(graph.statics.isStatic(*port), "weights and qparams are static", where);
   }
 }
 
-void verifyEpilogue(NativeGraph& graph, const EpilogueOp& op, const std::string& where) {
+void verifyEpilogue(NativeGraph& graph, EpilogueOp& op, const std::string& where) {
   expect((op.combine == runtime::Combine::None) == !op.other, "just an op that combines has another operand",
          where);
   if (!op.outputQParams) return;
   expect(op.spatialDims == 0 || op.outputLayout == Layout::NHWC, "a uint8 tensor is NHWC", where);
-  for (const Use& use : op.output()->uses()) {
-    if (hasRule(use.user, Rule::Metadata)) continue;
-    const auto* reader = graph.opAt<EpilogueOp>(use.user);
-    expect(reader && reader->spatialDims == op.spatialDims, "only ops that take uint8 read it", where);
-    const auto* gemm = graph.opAt<GemmOp>(use.user);
-    if (!gemm || graph.portAt(use) != &gemm->input) continue;
-    expect(gemm->isStatic() &&
-               graph.statics.identity(gemm->inputQParams) == graph.statics.identity(op.outputQParams),
-           "a layer reads uint8 with the qparams that its weights were packed for", where);
+  for (const ChannelUse& use : channelUsesOf(op, graph)) {
+    expect(use.reader, "only ops that take uint8 read it", where);
+    const auto* gemm = dynamic_cast<const GemmOp*>(use.reader);
+    if (!gemm || use.port != &gemm->input) continue;
+    expect(gemm->isStatic(), "only a static layer reads uint8", where);
+    if (graph.statics.identity(gemm->inputQParams) == graph.statics.identity(op.outputQParams)) continue;
+    const auto written = graph.statics.tensor(op.outputQParams),
+               read = graph.statics.tensor(gemm->inputQParams);
+    expect(
+        !written || !read || read->equal(written->slice(1, use.view.first, use.view.first + read->size(1))),
+        "a layer reads uint8 with the qparams that its weights were packed for", where);
   }
 }
 
@@ -66,8 +70,7 @@ void verifyGraph(NativeGraph& graph, const std::string& after) {
     const std::string where =
         c10::str(op->schema().name, " in ", describePath(pathOf(node)), " after ", after);
     verifyOperands(graph, *op, where);
-    const auto* withEpilogue = graph.opAt<EpilogueOp>(node);
-    expect(op->schema().hasEpilogue() == (withEpilogue != nullptr), "an op agrees with its schema", where);
+    auto* withEpilogue = graph.opAt<EpilogueOp>(node);
     if (withEpilogue) verifyEpilogue(graph, *withEpilogue, where);
     expect(!op->layer || (seen.insert(op->layer).second && runsInFormat(*op, op->layer->format())),
            "a layer has one op, in the format of the plan", where);

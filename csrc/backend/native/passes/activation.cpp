@@ -1,5 +1,6 @@
 // Finds the activation that alone reads an op's result. A formula of several steps is recognised by its
-// values at sample points, so that its spelling does not matter.
+// float64 values at sample points, so that its spelling does not matter. One that differs by more than
+// float32 rounds is left for raisePointwise.
 #include "ops/activation.h"
 
 #include "backend/native/passes/passes.h"
@@ -25,7 +26,8 @@ bool isFormulaStep(Node* node) {
 // Dense where the activations bend, and far enough out to meet any bound.
 const at::Tensor& samplePoints() {
   static const at::Tensor points =
-      at::cat({at::linspace(-8, 8, 161), at::logspace(1, 12, 23), -at::logspace(1, 12, 23)}).to(at::kFloat);
+      at::cat({at::linspace(-8, 8, 161), at::logspace(-30, 30, 121), -at::logspace(-30, 30, 121)})
+          .to(at::kDouble);
   return points;
 }
 
@@ -41,15 +43,19 @@ std::optional<runtime::Activation> activationWith(const at::Tensor& results) {
       {Sigmoid, at::sigmoid(x)},
       {Tanh, at::tanh(x)}};
   for (const auto& [kind, wanted] : kKnown) {
-    if (results.scalar_type() == at::kFloat && at::allclose(results, wanted, 1e-5, 1e-5)) return kind;
+    if (results.scalar_type() != at::kDouble || results.sizes() != x.sizes()) break;
+    // The absolute part is for sums that cancel, as 1 + erf(x) does. An epsilon that keeps a result off 0 or
+    // 1 is not lost in it, since those values must be met exactly.
+    const at::Tensor tolerance = (2e-6 * wanted.abs() + 1e-12).masked_fill((wanted == 0) | (wanted == 1), 0);
+    if (((results - wanted).abs() <= tolerance).all().item<bool>()) return kind;
   }
   return std::nullopt;
 }
 
 // A formula of `input` and of constants, which is run on the sample points as it grows.
-class Formula {
+class SampledFormula {
  public:
-  Formula(Value* input, NativeGraph& graph)
+  SampledFormula(Value* input, NativeGraph& graph)
       : input_(input), graph_(graph), values_{{input, samplePoints().clone()}} {}
 
   // Adds the next node that reads one of its values. False if that is no step of a formula.
@@ -120,22 +126,19 @@ Match<FoundActivation> matchActivation(const EpilogueOp& op, NativeGraph& graph)
   Value* value = op.output();
   Node* reader = soleDataUser(value);
   const auto bounds = reader ? boundsOf(reader, graph.statics) : std::nullopt;
-  const bool isNamed = bounds || (reader && hasTrait(reader, Trait::Activation));
-  const auto decline = [&](const Declined& why) { return isNamed ? why : Match<FoundActivation>(); };
-  if (!op.activation.isNone() || op.combine > runtime::Combine::AddBefore)
-    return decline({"the epilogue before it has no step left for it"});
-  if (graph.aliasing.isPinned(value)) return decline(kChangedInPlace);
+  if (!op.activation.isNone() || op.combine > runtime::Combine::AddBefore || !op.program.empty() ||
+      graph.aliasing.isPinned(value))
+    return {};
   if (bounds && bounds->low <= bounds->high)
     return FoundActivation{{runtime::Activation::Clamp, bounds->low, bounds->high}, {reader}};
   if (const auto slope = reader && functionalName(reader) == "aten::leaky_relu"
                              ? graph.number(reader->input(1))
                              : std::nullopt)
     return FoundActivation{{runtime::Activation::LeakyRelu, *slope}, {reader}};
-  for (Formula formula(value, graph); formula.grow();) {
+  for (SampledFormula formula(value, graph); formula.grow();) {
     if (const auto kind = formula.activation()) return FoundActivation{{*kind}, formula.nodes};
   }
-  return decline(
-      {c10::str("no epilogue computes ", reader ? functionalName(reader) : "it", " with these arguments")});
+  return {};
 }
 
 }  // namespace

@@ -1,24 +1,27 @@
 // scaled_dot_product_attention, and attention that the model spells out, become attention ops.
 #include "backend/native/passes/common.h"
+#include "backend/native/passes/score_shapes.h"
 #include "ops/table.h"
-#include "transforms/speed/attention_pattern.h"
 
 namespace jitquant::native {
 namespace {
 
 // From an operand of attention back to its projection, through views, RoPE, a norm and a KV cache.
 constexpr int kMaxStepsToProjection = 16;
+// The kernel uses int8 from this many queries and keys. It may only if calibration has reached that, since
+// else no accuracy target has judged that path.
+constexpr int64_t kMinInt8Length = 128;
 
 struct FoundAttention {
   Value *query, *key, *value;
   Value* mask = nullptr;
   bool transposesKey = false;  // `key` is [..., width, keys]
   runtime::Masking masking = runtime::Masking::Fused;
-  bool castsMask = false;  // the model casts its weights back, so it works with a float64 mask too
   double fill = 0;
   Operand scale = IValue(), isCausal = false;
   int64_t queryHeadsPerKey = 1;
-  std::vector<Node*> earlierSteps = {};  // from the last back to the first
+  std::optional<AttentionPattern> pattern = {};  // if it is spelled out
+  std::vector<Node*> operandScalings = {};       // of the query and the key, which are not in the pattern
 };
 
 Match<FoundAttention> matchFusedAttention(Node* node, NativeGraph& graph) {
@@ -34,62 +37,103 @@ Match<FoundAttention> matchFusedAttention(Node* node, NativeGraph& graph) {
                         .queryHeadsPerKey = isGrouped == 1 ? 0 : 1};
 }
 
-// matmul treats a vector otherwise.
-bool isMatrix(Value* operand, NativeGraph& graph) {
-  Node* node = operand->node();
-  const auto dim = [&](size_t input) {
-    return is(node, "aten::transpose") ? graph.number(node->input(input)) : std::nullopt;
-  };
-  return graph.infoOf(operand).rank >= 2 ||
-         (dim(1) && dim(2) && (std::max(dim(1), dim(2)) >= 1 || std::min(dim(1), dim(2)) <= -2));
-}
-
 // What `value` is the transpose of, in its last two dimensions; else null.
 Value* untransposed(Value* value, NativeGraph& graph) {
   Node* node = value->node();
   if (!is(node, "aten::transpose")) return nullptr;
-  const auto first = graph.shapes.fromEnd(value, node->input(1)),
-             second = graph.shapes.fromEnd(value, node->input(2));
+  const auto first = graph.dimFromEnd(value, node->input(1)),
+             second = graph.dimFromEnd(value, node->input(2));
   return first && second && *first + *second == -3 ? node->input(0) : nullptr;
 }
 
+// Takes a scalar factor off an operand, as in (q * scale) @ k.
+Value* withoutFactor(Value* operand, std::vector<Node*>& scalings, NativeGraph& graph) {
+  Node* node = operand->node();
+  if (!isScaling(node, graph.statics, &graph.shapes) || !soleUser(operand) ||
+      !graph.isFloat32(node->input(0)) || !isMatrix(node->input(0), graph) ||
+      !graph.isNeverWritten(operand) || !graph.isNeverWritten(node->input(0)) ||
+      !graph.isNeverWritten(node->input(1)))
+    return operand;
+  scalings.push_back(node);
+  return node->input(0);
+}
+
 Match<FoundAttention> matchSpelledAttention(Node* last, NativeGraph& graph) {
-  const auto pattern = matchAttention(last, graph.statics);
+  const auto pattern = matchAttention(last, graph.statics, &graph.shapes);
   if (!pattern) return {};
   if (pattern->obstacle) return Declined{*pattern->obstacle};
-  if (graph.shapes.fromEnd(pattern->softmax->input(0), pattern->softmax->input(1)) != -1)
+  // bmm takes just three dimensions.
+  const bool isBatched = is(pattern->steps.back(), "aten::bmm");
+  const auto dim = graph.dimFromEnd(pattern->softmax->input(0), pattern->softmax->input(1));
+  if (dim != -1 && !(is(last, "aten::bmm") && pattern->regroupings.empty() &&
+                     graph.number(pattern->softmax->input(1)) == 2))
     return Declined{"its softmax is not known to be over the last dimension"};
-  for (Value* operand : {pattern->query(), pattern->transposedKey(), pattern->value()}) {
-    if (!isMatrix(operand, graph)) return Declined{"the ranks of its operands are not known"};
-  }
-  if (pattern->mask && !pattern->fill && graph.number(pattern->mask))
-    return Declined{"it adds a scalar to its scores"};
-  double scale = 1;
-  for (Node* step : pattern->scalings) {
-    const auto factor = graph.number(step->input(1));
-    if (!factor) return Declined{"its scale is computed at run time"};
-    scale *= std::pow(*factor, functionalName(step) == "aten::mul" ? 1 : -1);
-  }
-  Value* key = untransposed(pattern->transposedKey(), graph);
-  const FoundAttention found{.query = pattern->query(),
-                             .key = key ? key : pattern->transposedKey(),
-                             .value = pattern->value(),
-                             .mask = pattern->mask,
-                             .transposesKey = !key,
-                             .masking = pattern->fill ? runtime::Masking::Fill : runtime::Masking::Add,
-                             .castsMask = pattern->casts && pattern->mask && !pattern->fill &&
-                                          !graph.shapes.isFloat32(pattern->mask),
-                             .fill = pattern->fill.value_or(0),
-                             .scale = scale,
-                             .earlierSteps = {pattern->steps.begin() + 1, pattern->steps.end()}};
+  if (!(isBatched || (isMatrix(pattern->query(), graph) && isMatrix(pattern->transposedKey(), graph))) ||
+      !(is(last, "aten::bmm") || isMatrix(pattern->value(), graph)))
+    return Declined{"the ranks of its operands are not known"};
+  FoundAttention found{.query = pattern->query(),
+                       .key = pattern->transposedKey(),
+                       .value = pattern->value(),
+                       .mask = pattern->mask,
+                       .masking = pattern->fill ? runtime::Masking::Fill : runtime::Masking::Add,
+                       .fill = pattern->fill.value_or(0),
+                       .pattern = pattern};
+  found.query = withoutFactor(found.query, found.operandScalings, graph);
+  found.key = withoutFactor(found.key, found.operandScalings, graph);
   // The op reads them all where the last step stands.
-  for (Value* operand : {found.query, found.key, pattern->transposedKey(), found.mask}) {
-    if (operand && !graph.isNeverWritten(operand)) return kChangedInPlace;
-  }
-  for (Node* step : found.earlierSteps) {
-    if (graph.aliasing.isPinned(step->output())) return kChangedInPlace;
-  }
+  std::vector<Value*> operands{found.query, found.key, found.mask};
+  for (const AttentionPattern::Bias& bias : pattern->biases) operands.push_back(bias.tensor);
+  Value* key = untransposed(found.key, graph);
+  found.transposesKey = !key;
+  if (key)
+    operands.insert(operands.end(), {key, found.key = withoutFactor(key, found.operandScalings, graph)});
+  for (Node* step : pattern->scalings) operands.push_back(step->input(1));
+  if (std::ranges::any_of(operands,
+                          [&](Value* operand) { return operand && !graph.isNeverWritten(operand); }) ||
+      std::ranges::any_of(pattern->steps,
+                          [&](Node* step) { return graph.aliasing.isPinned(step->output()); }))
+    return kChangedInPlace;
   return found;
+}
+
+// The mask, the biases and the scale of attention that is spelled out.
+void takeScoreTerms(AttentionOp& op, const FoundAttention& found, const ScoreShapes& scores, Builder& builder,
+                    NativeGraph& graph) {
+  const AttentionPattern& pattern = *found.pattern;
+  // A model that casts its weights back works with float64 terms too.
+  const auto asFloat32 = [&](Value* term) {
+    return pattern.casts && !graph.isFloat32(term) ? builder.toDtype(term, at::kFloat) : term;
+  };
+  if (found.mask)
+    op.mask =
+        scores.regroupTerm(pattern.fill ? found.mask : asFloat32(found.mask), pattern.maskStep, builder);
+  std::vector<Node*> scalings = pattern.scalings;
+  std::ranges::copy(found.operandScalings, std::back_inserter(scalings));
+  op.scale = insertScale(builder, scalings, graph.statics);
+  for (const auto& [tensor, step, laterScalings] : pattern.biases) {
+    Value* bias = asFloat32(tensor);
+    if (laterScalings > 0)
+      bias = builder.call(
+          "aten::mul", {bias, insertScale(builder, std::span(scalings).first(laterScalings), graph.statics)});
+    bias = scores.regroupTerm(bias, step, builder);
+    if (!op.bias) {
+      op.bias = bias;
+    } else {
+      op.secondBias = op.secondBias ? builder.call("aten::add", {op.secondBias.get(), bias, 1}) : bias;
+    }
+  }
+}
+
+// Returns the op's result in the shape that the model expects.
+Value* takeSpelledOperands(AttentionOp& op, const FoundAttention& found, NativeGraph& graph) {
+  const std::vector<Node*>& steps = found.pattern->steps;
+  const ScoreShapes scores(*found.pattern, graph);
+  Builder builder = Builder::before(op.node), after = Builder::after(op.node);
+  op.input = scores.regroupMatrices(op.input, steps.back(), builder);
+  op.key = scores.regroupMatrices(op.key, steps.back(), builder);
+  op.value = scores.regroupMatrices(op.value, steps.front(), builder);
+  takeScoreTerms(op, found, scores, builder, graph);
+  return scores.restore(op.output(), after);
 }
 
 // reshape(expand(unsqueeze(x, 2), [b, h, n, s, d]), [b, h * n, s, d]) gives x and n.
@@ -112,7 +156,9 @@ std::pair<Value*, int64_t> unrepeated(Value* value, NativeGraph& graph) {
 
 // Grouped-query attention: the kernel reads each key and value head for several query heads.
 void shareRepeatedHeads(FoundAttention& found, NativeGraph& graph) {
-  if (found.queryHeadsPerKey != 1 || found.transposesKey || graph.infoOf(found.query).rank < 3) return;
+  if (found.queryHeadsPerKey != 1 || found.transposesKey || graph.infoOf(found.query).rank < 3 ||
+      (found.pattern && !found.pattern->regroupings.empty()))
+    return;
   const auto [key, repeats] = unrepeated(found.key, graph);
   const auto [value, valueRepeats] = unrepeated(found.value, graph);
   if (repeats != valueRepeats) return;
@@ -126,7 +172,8 @@ Match<FoundAttention> matchAnyAttention(Node* last, NativeGraph& graph) {
                                     ? matchFusedAttention(last, graph)
                                     : matchSpelledAttention(last, graph);
   if (!match.found) return match;
-  if (!graph.shapes.isFloat32(match.found->query)) return kMayNotBeFloat32;
+  if (graph.needsGradient(last) || graph.statics.isStatic(last->output())) return {};
+  if (!graph.isFloat32(match.found->query)) return kMayNotBeFloat32;
   if (graph.aliasing.isPinned(last->output())) return kChangedInPlace;
   if (graph.isLayoutObserved(last->output())) return kLayoutIsObserved;
   shareRepeatedHeads(*match.found, graph);
@@ -140,7 +187,7 @@ bool comesFromInt8Layer(Value* value, NativeGraph& graph) {
     const NativeOp* op = graph.opAt(node);
     if (op && op->layer) return op->layer->format().activations != ActivationMode::Float;
     if (hasRule(node, Rule::Weighted)) return false;
-    value = op                                    ? op->input.get()
+    value = op && op->input                       ? op->input.get()
             : node->kind() == prim::ListConstruct ? node->inputs().back()
                                                   : node->input(0);
   }
@@ -158,16 +205,18 @@ void raiseAttention(NativeGraph& graph) {
     op.input = found->query;
     op.key = found->transposesKey ? builder.call("aten::transpose", {found->key, -2, -1}) : found->key;
     op.value = found->value;
-    op.mask = found->castsMask ? builder.toDtype(found->mask, at::kFloat) : found->mask;
+    op.mask = found->mask;
+    op.scale = materialize(found->scale, builder);
     op.masking = found->masking;
     op.fill = found->fill;
-    op.scale = materialize(found->scale, builder);
     op.isCausal = materialize(found->isCausal, builder);
     op.queryHeadsPerKey = found->queryHeadsPerKey;
-    op.mayQuantize = comesFromInt8Layer(op.input, graph) && comesFromInt8Layer(op.key, graph) &&
-                     comesFromInt8Layer(op.value, graph);
-    graph.fuse(node, op);
-    for (Node* step : found->earlierSteps) {
+    op.mayQuantize =
+        calibratedAttentionLength(found->pattern ? found->pattern->softmax : node) >= kMinInt8Length &&
+        comesFromInt8Layer(op.input, graph) && comesFromInt8Layer(op.key, graph) &&
+        comesFromInt8Layer(op.value, graph);
+    graph.replaceUses(node->output(), found->pattern ? takeSpelledOperands(op, *found, graph) : op.output());
+    for (Node* step : found->pattern ? found->pattern->steps : std::vector{node}) {
       graph.creditLayer(step, op);
       graph.remove(step);
     }

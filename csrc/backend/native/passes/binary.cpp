@@ -1,5 +1,5 @@
 //   conv(x) + y      becomes      conv(x), with y added in its epilogue
-#include "backend/native/passes/passes.h"
+#include "backend/native/passes/common.h"
 #include "ops/table.h"
 
 namespace jitquant::native {
@@ -13,21 +13,14 @@ struct FoundBinary {
   Value* other;
 };
 
-// False if one operand is known to be broadcast.
-bool mayHaveSameSizes(Value* first, Value* second, NativeGraph& graph) {
-  const auto one = graph.shapes.extentsOf(first), other = graph.shapes.extentsOf(second);
-  return !one || !other || std::ranges::equal(*one, *other, [](const Extent& a, const Extent& b) {
-    return (a == Extent()) == (b == Extent());
-  });
-}
-
 // The host reads the other operand earlier than the node did.
 Reason whyNotInEpilogue(const EpilogueOp& host, Value* other, Node* node, bool multiplies,
                         NativeGraph& graph) {
   if (soleUser(host.output()) != node) return "other ops read its operand too";
   if (host.node->owningBlock() != node->owningBlock())
     return "its operand is made outside its branch or loop";
-  if (host.combine != Combine::None) return "the epilogue before it has a second operand already";
+  if (host.combine != Combine::None || !host.program.empty())
+    return "the epilogue before it has a second operand already";
   // A product of images is mostly one with a gate, for which the elementwise op has a kernel.
   if (multiplies && host.spatialDims > 0) return "a convolution's epilogue does not multiply";
   if (!dominates(other->node(), host.node)) return "its other operand is computed later";
@@ -46,7 +39,7 @@ Match<FoundBinary> matchBinary(Node* node, NativeGraph& graph) {
   if (graph.isLayoutObserved(node->output())) return kLayoutIsObserved;
   for (Value* operand : operands) {
     if (graph.statics.isStatic(operand)) return Declined{"one operand is a constant"};
-    if (!hostOf(operand) && !graph.shapes.isFloat32(operand)) return kMayNotBeFloat32;
+    if (!hostOf(operand) && !graph.isFloat32(operand)) return kMayNotBeFloat32;
     if (graph.aliasing.isPinned(operand)) return kChangedInPlace;
   }
   Reason reason;

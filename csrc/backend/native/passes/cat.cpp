@@ -1,4 +1,5 @@
 // A concatenation of images along their channels becomes a cat op, whose parts may be uint8.
+#include "backend/native/graph/channel_views.h"
 #include "backend/native/passes/passes.h"
 #include "ops/table.h"
 
@@ -7,7 +8,14 @@ namespace {
 
 struct FoundCat {
   int64_t spatialDims, dim;
+  bool joinsChannels;
 };
+
+std::optional<int64_t> dimsAfterChannels(Value* part, NativeGraph& graph) {
+  const auto view = channelViewOf(part, graph);
+  return view && view->dimsAfter > 0 && view->dimsAfter <= runtime::kAxes ? std::optional(view->dimsAfter)
+                                                                          : std::nullopt;
+}
 
 Match<FoundCat> matchCat(Node* node, NativeGraph& graph) {
   const Layer* layer = hasFamily(node, Family::Concat) ? graph.layerAt(node) : nullptr;
@@ -16,12 +24,12 @@ Match<FoundCat> matchCat(Node* node, NativeGraph& graph) {
   if (list->kind() != prim::ListConstruct) return {};
   const auto parts = list->inputs();
   const auto image =
-      std::ranges::find_if(parts, [&](Value* part) { return graph.imageDimsOf(part).has_value(); });
+      std::ranges::find_if(parts, [&](Value* part) { return dimsAfterChannels(part, graph).has_value(); });
   if (image == parts.end()) return {};
-  const int64_t dims = *graph.imageDimsOf(*image);
+  const int64_t dims = *dimsAfterChannels(*image, graph);
   const auto dim = graph.number(node->input(1));
   if (!dim) return kArgumentsVary;
-  if (dim != 1 && dim != -dims - 1) return Declined{"it does not join channels"};
+  if (dim != 1 && dim != -dims - 1) return {};
   if (const Reason reason = guardOf(node, graph.statics)) return Declined{*reason};
   if (std::ssize(parts) > runtime::kMaxCatParts)
     return Declined{c10::str("it has more than ", runtime::kMaxCatParts, " parts")};
@@ -30,11 +38,17 @@ Match<FoundCat> matchCat(Node* node, NativeGraph& graph) {
   for (Value* part : parts) {
     if (!graph.isUnchangedBetween(part, list, node)) return kChangedInPlace;
     // Unlike torch, the kernel does not pass over an empty vector.
-    const bool fits = graph.imageDimsOf(part) ? graph.imageDimsOf(part) == dims
-                                              : graph.shapes.isFloat32(part) && graph.infoOf(part).rank > 1;
+    const bool fits = dimsAfterChannels(part, graph) ? dimsAfterChannels(part, graph) == dims
+                                                     : graph.isFloat32(part) && graph.infoOf(part).rank > 1;
     if (!fits) return Declined{"one part is not known to be a float32 image"};
   }
-  return FoundCat{dims, static_cast<int64_t>(*dim)};
+  const auto hasOtherRank = [&](Value* part) {
+    return graph.infoOf(part).rank.value_or(dims + 2) != dims + 2;
+  };
+  if (dim == 1 && std::ranges::any_of(parts, hasOtherRank)) return {};
+  const bool hasBatch =
+      std::ranges::any_of(parts, [&](Value* part) { return graph.infoOf(part).rank.has_value(); });
+  return FoundCat{dims, static_cast<int64_t>(*dim), dim != 1 || hasBatch};
 }
 
 }  // namespace
@@ -46,6 +60,7 @@ EpilogueOp* raiseCat(Node* node, NativeGraph& graph) {
   for (Value* part : node->input(0)->node()->inputs()) op.parts.emplace_back(&op, Role::Input) = part;
   op.spatialDims = found->spatialDims;
   op.dim = found->dim;
+  op.joinsChannels = found->joinsChannels;
   graph.fuse(node, op);
   return &op;
 }

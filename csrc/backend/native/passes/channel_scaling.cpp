@@ -41,7 +41,7 @@ bool canJoin(const NormOp& norm, Node* node, NativeGraph& graph) {
 
 Match<ChannelScaling> matchScaling(Node* node, NativeGraph& graph) {
   auto scaling = findScaling(node, graph);
-  if (!scaling) return {};
+  if (!scaling || graph.needsGradient(node)) return {};
   NormOp* norm = graph.producerOf<NormOp>(scaling->input);
   if (norm && canJoin(*norm, node, graph)) scaling->norm = norm;
   const auto isLinearInput = [&](const Use& use) {

@@ -1,5 +1,6 @@
 #include "backend/native/passes/common.h"
 
+#include "backend/native/graph/channel_views.h"
 #include "ir/marks.h"
 #include "ops/table.h"
 
@@ -18,18 +19,45 @@ Value* insertAffine(Builder& builder, Value* gains, Value* offsets) {
       builder.call("aten::stack", {builder.list(c10::TensorType::get(), {gains, offsets}), 0}));
 }
 
-Match<int64_t> matchImageInput(Node* node, NativeGraph& graph) {
-  const auto dims = graph.imageDimsOf(node->input(0));
-  if (!dims || node->outputs().size() != 1) return {};
-  if (const Reason reason = guardOf(node, graph.statics)) return Declined{*reason};
-  if (graph.isLayoutObserved(node->output())) return kLayoutIsObserved;
-  return *dims;
+Value* insertQParamSlice(Value* table, int64_t first, int64_t count, Builder& builder) {
+  return count == 0 ? table
+                    : markPacking(builder.contiguous(
+                          builder.call("aten::slice", {table, 1, first, first + count, 1})));
 }
 
-std::optional<Reader> readerAt(const Use& use, const EpilogueOp& producer, const NativeGraph& graph) {
-  auto* op = graph.opAt<EpilogueOp>(use.user);
-  if (!op || op->spatialDims != producer.spatialDims) return std::nullopt;
-  return Reader{op, graph.portAt(use)};
+Match<bool> matchImageOp(Node* node, Value* image, NativeGraph& graph) {
+  if (node->outputs().size() != 1 || graph.statics.isStatic(node->output()) || graph.needsGradient(node))
+    return {};
+  const bool isAfterOp = channelViewOf(image, graph).has_value();
+  if (!isAfterOp && graph.worksOnSmallTensors(node)) return {};
+  if (!isAfterOp && !graph.isFloat32(image)) return kMayNotBeFloat32;
+  if (const Reason reason = opOf(node) ? guardOf(node, graph.statics) : Reason()) return Declined{*reason};
+  if (graph.isLayoutObserved(node->output())) return kLayoutIsObserved;
+  return true;
+}
+
+std::optional<int64_t> spatialDimsOf(Value* image, NativeGraph& graph) {
+  const auto rank = graph.infoOf(image).rank;
+  if (!rank) return graph.imageDimsOf(image);
+  return *rank > 2 && *rank <= 2 + runtime::kAxes ? std::optional(*rank - 2) : std::nullopt;
+}
+
+bool mayHaveSameSizes(Value* first, Value* second, NativeGraph& graph) {
+  const auto one = graph.shapes.extentsOf(first), other = graph.shapes.extentsOf(second);
+  return !one || !other || std::ranges::equal(*one, *other, [](const Extent& a, const Extent& b) {
+    return (a == Extent()) == (b == Extent());
+  });
+}
+
+bool isMatrix(Value* value, NativeGraph& graph) {
+  Node* node = value->node();
+  const auto dim = [&](size_t input) {
+    return is(node, "aten::transpose") ? graph.number(node->input(input)) : std::nullopt;
+  };
+  return graph.infoOf(value).rank >= 2 || is(node, "aten::bmm") || graph.opAt<MatmulOp>(node) ||
+         (dim(1) && dim(2) && (std::max(dim(1), dim(2)) >= 1 || std::min(dim(1), dim(2)) <= -2)) ||
+         (isAnyOf(node, {"aten::softmax", "aten::mul", "aten::div", "aten::contiguous"}) &&
+          isMatrix(node->input(0), graph));
 }
 
 std::vector<Use> dataUses(Value* value) {

@@ -11,29 +11,35 @@ Value* materialize(const Operand& operand, Builder& builder);
 // [2, width]: gains, then offsets. `offsets` may be null.
 Value* insertAffine(Builder& builder, Value* gains, Value* offsets);
 
-// For a torch op whose first input is an image that a native op made: the image's spatial dimensions.
-Match<int64_t> matchImageInput(Node* node, NativeGraph& graph);
+// `count` of the columns of [2, channels] qparams, from `first` on; all of them if `count` is 0.
+Value* insertQParamSlice(Value* table, int64_t first, int64_t count, Builder& builder);
 
-// A native op with an epilogue that reads a tensor, and the port through which it does.
-struct Reader {
-  EpilogueOp* op;
-  Port* port;
-};
+// What any of torch's ops on `image` needs to become a native op.
+Match<bool> matchImageOp(Node* node, Value* image, NativeGraph& graph);
 
-// Empty unless the use is such a reader, and counts the same spatial dimensions as the producer. It then
-// takes NHWC and uint8.
-std::optional<Reader> readerAt(const Use& use, const EpilogueOp& producer, const NativeGraph& graph);
+// The dimensions after the channels, for an op that takes dimension 1 for them: by the rank, or by the native
+// op that made the image.
+std::optional<int64_t> spatialDimsOf(Value* image, NativeGraph& graph);
+
+// False if one of the two is known to be broadcast to the other.
+bool mayHaveSameSizes(Value* first, Value* second, NativeGraph& graph);
+
+// Whether it is proved to have at least two dimensions.
+bool isMatrix(Value* value, NativeGraph& graph);
 
 // The uses that read more than the shape.
 std::vector<Use> dataUses(Value* value);
 
 struct FoundUpsampling {
   runtime::Resampling mode;
+  int64_t spatialDims;
   Operand sizes;
-  bool sizesAreFactors;
+  bool sizesAreFactors = false;
+  std::vector<double> fractionalFactors = {};
 };
 
-// Only the arguments of an op of Family::Upsample.
+bool isUpsampling(Node* node);
+// Judges only the arguments of such an op.
 Match<FoundUpsampling> matchUpsampling(Node* node, NativeGraph& graph);
 ResizeOp& insertResize(Node* before, Value* image, const FoundUpsampling& found, NativeGraph& graph);
 

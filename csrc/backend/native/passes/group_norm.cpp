@@ -1,4 +1,5 @@
 // Group, instance and batch norms become group norm ops. A batch norm is one with only an affine.
+#include "backend/native/graph/channel_views.h"
 #include "backend/native/passes/common.h"
 #include "ops/guards.h"
 #include "ops/table.h"
@@ -17,6 +18,7 @@ Match<FoundGroupNorm> matchGroupNorm(Node* node, int64_t dims, NativeGraph& grap
   const auto extents = graph.shapes.extentsOf(node->input(0));
   if (!channels && !isBatchNorm && extents && std::ssize(*extents) == dims + 2)
     channels = (*extents)[1].number();
+  if (const int64_t known = channelsOf(node->input(0), dims, graph); !channels && known > 0) channels = known;
   if (!channels) return Declined{"its number of channels is not known"};
   for (Value* vector : {argument(node, "weight"), argument(node, "bias")}) {
     if (!isNone(vector, graph.statics) && graph.vectorWidth(vector) != channels) return kArgumentsVary;
@@ -56,8 +58,9 @@ EpilogueOp* raiseGroupNorm(Node* node, NativeGraph& graph) {
   if (!row || (row->family != Family::BatchNorm && row->schema != "aten::group_norm" &&
                row->schema != "aten::instance_norm"))
     return nullptr;
-  const auto dims = graph.accept(matchImageInput(node, graph), node, "norm");
-  const auto found = dims ? graph.accept(matchGroupNorm(node, *dims, graph), node, "norm") : std::nullopt;
+  const auto dims = spatialDimsOf(node->input(0), graph);
+  if (!dims || !graph.accept(matchImageOp(node, node->input(0), graph), node, "norm")) return nullptr;
+  const auto found = graph.accept(matchGroupNorm(node, *dims, graph), node, "norm");
   if (!found) return nullptr;
   GroupNormOp& op = graph.insert<GroupNormOp>(node);
   Builder builder = Builder::before(op.node);

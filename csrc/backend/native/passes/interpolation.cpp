@@ -5,7 +5,6 @@
 //
 // becomes the resize op for a batch, which also knows what the other branches do without one.
 #include "backend/native/passes/common.h"
-#include "ops/table.h"
 
 namespace jitquant::native {
 namespace {
@@ -71,7 +70,9 @@ class RankAssumption {
 // Whether it would raise, or upsample as the runtime's op then does.
 bool fitsWithoutBatch(Value* output, Node* upsample, NativeGraph& graph) {
   Node* node = RankAssumption(false, graph).resolve(output)->node();
-  const auto isNearest = [](Node* op) { return functionalName(op).starts_with("aten::upsample_nearest"); };
+  const auto isNearest = [](Node* op) {
+    return functionalName(op).find("upsample_nearest") != std::string::npos;
+  };
   return node->kind() == prim::Uninitialized || (isNearest(node) && isNearest(upsample));
 }
 
@@ -85,8 +86,7 @@ Match<FoundInterpolate> matchInterpolate(Node* branch, NativeGraph& graph) {
   if (branch->kind() != prim::If || branch->outputs().size() != 1 || !isTensor(branch->output())) return {};
   RankAssumption batch(true, graph);
   Node* upsample = batch.resolve(branch->output())->node();
-  if (!hasFamily(upsample, Family::Upsample) || upsample->input(0) != batch.image ||
-      !soleUser(upsample->output()))
+  if (!isUpsampling(upsample) || upsample->input(0) != batch.image || !soleUser(upsample->output()))
     return {};
   if (graph.aliasing.isPinned(batch.image) || graph.aliasing.isPinned(branch->output()))
     return kChangedInPlace;
@@ -110,7 +110,7 @@ EpilogueOp* raiseInterpolate(Node* branch, NativeGraph& graph) {
   // A copy of the op that nothing reads, for its arguments to be judged as any other's.
   Node* copy = Builder::after(branch).node(functionalName(found->upsample), found->arguments,
                                            {c10::TensorType::get()});
-  const auto upsampling = graph.accept(matchUpsampling(copy, graph), copy, "upsampling");
+  const auto upsampling = graph.accept(matchUpsampling(copy, graph), branch, "upsampling");
   ResizeOp* op = upsampling ? &insertResize(copy, copy->input(0), *upsampling, graph) : nullptr;
   graph.remove(copy);
   if (!op) return nullptr;

@@ -70,8 +70,8 @@ Match<FoundNorm> matchNorm(Node* node, NativeGraph& graph) {
                                ? matchNormOp(node, graph)
                                : matchRootMeanSquare(node, graph);
   if (!match.found) return match;
-  if (graph.statics.isStatic(match.found->input)) return {};  // it is folded
-  if (!graph.shapes.isFloat32(match.found->input)) return kMayNotBeFloat32;
+  if (graph.statics.isStatic(match.found->input) || graph.needsGradient(node)) return {};
+  if (!graph.isFloat32(match.found->input)) return kMayNotBeFloat32;
   return match;
 }
 

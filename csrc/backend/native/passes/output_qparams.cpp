@@ -27,26 +27,8 @@ at::Tensor rangeAfter(const Activation& activation, const at::Tensor& range) {
 
 }  // namespace
 
-int64_t channelsOf(Value* value, const NativeGraph& graph) {
-  if (!graph.imageDimsOf(value)) return 0;
-  const auto* op = graph.producerOf<EpilogueOp>(value);
-  int64_t channels = 0;
-  if (const auto* cat = graph.producerOf<CatOp>(value)) {
-    for (const Port& part : cat->parts) {
-      const int64_t own = channelsOf(part, graph);
-      if (own == 0) return 0;
-      channels += own;
-    }
-  } else {
-    const auto* conv = graph.producerOf<ConvOp>(value);
-    channels = conv ? conv->geometry.outputChannels : channelsOf(op->input, graph);
-  }
-  const bool mayBroadcast = channels == 1 && op->other;
-  return mayBroadcast ? 0 : channels;
-}
-
 at::Tensor calibratedOutputQParams(const GemmOp& op) {
-  if (!op.outputRange.defined() || op.other) return {};
+  if (!op.outputRange.defined() || op.other || !op.program.empty()) return {};
   const at::Tensor range = rangeAfter(op.activation, op.outputRange);
   if (!range.defined()) return {};
   const at::Tensor low = range[0].clamp_max(0),

@@ -5,9 +5,6 @@
 
 namespace jitquant::native {
 
-// The number of channels of a native op's result; 0 if that is not known.
-int64_t channelsOf(Value* value, const NativeGraph& graph);
-
 // [2, channels], from the calibrated range of a layer's result and its activation. Undefined if there is no
 // such range.
 at::Tensor calibratedOutputQParams(const GemmOp& op);

@@ -14,12 +14,14 @@ void raiseNorms(NativeGraph& graph);
 void raiseAttention(NativeGraph& graph);
 // x * cos + cat(-x[half:], x[:half]) * sin
 void raiseRope(NativeGraph& graph);
+// Any other product of two activations.
+void raiseMatmuls(NativeGraph& graph);
 // Ops that take any strides read the input of a `contiguous`.
 void skipContiguous(NativeGraph& graph);
 
 // Fuse.
 
-// Zero padding becomes part of the convolution after it.
+// Padding becomes part of the convolution after it.
 void fusePadding(NativeGraph& graph);
 // A gain for each channel joins the norm before it, or becomes a norm op if only linear layers read it.
 void fuseChannelScaling(NativeGraph& graph);
@@ -28,14 +30,24 @@ void fuseNormIntoLinear(NativeGraph& graph);
 // Applies the patterns below to each node, in program order, so that the result of one can feed the next.
 void fuseEpilogues(NativeGraph& graph);
 
+// PReLU and GLU become pointwise ops.
+void spellChannelActivations(NativeGraph& graph);
+// Each formula of pointwise ops that is left becomes one program.
+void raisePointwise(NativeGraph& graph);
+// A program joins the epilogue of an op that makes one of its operands, or becomes an elementwise op.
+void fusePrograms(NativeGraph& graph);
+// Softmax, sums, means and extremes.
+void raiseReductions(NativeGraph& graph);
+
 // The patterns of fuseEpilogues. Each returns the op that now does the node's work, or null.
 
 // A sum or product of two tensors joins the epilogue of one of them, or becomes an elementwise op.
 EpilogueOp* fuseBinary(Node* node, NativeGraph& graph);
-// These become ops if they read the result of one.
+// These become ops wherever they stand, unless their tensors are small and torch made them.
 EpilogueOp* raisePool(Node* node, NativeGraph& graph);  // also adaptive pools, and a mean over the image
 EpilogueOp* raiseUpsampling(Node* node, NativeGraph& graph);
 EpilogueOp* raiseGroupNorm(Node* node, NativeGraph& graph);  // also batch and instance norms
+EpilogueOp* raiseShuffle(Node* node, NativeGraph& graph);
 EpilogueOp* raiseCat(Node* node, NativeGraph& graph);
 // The branches of a scripted F.interpolate. The op stands after them, and what is left of them only raises.
 EpilogueOp* raiseInterpolate(Node* branch, NativeGraph& graph);
@@ -48,5 +60,10 @@ void fuseActivation(EpilogueOp& op, NativeGraph& graph);
 void assignLayouts(NativeGraph& graph);
 // A result that only native ops read is requantized by its producer, if there are qparams for it.
 void quantizeEdges(NativeGraph& graph);
+// Ops write straight into the result of the cat that reads them.
+void placeCatParts(NativeGraph& graph);
+
+// Last, as it adds branches: padding by computed amounts is passed over if they are all zero.
+void skipEmptyPadding(NativeGraph& graph);
 
 }  // namespace jitquant::native

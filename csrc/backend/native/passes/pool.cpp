@@ -52,16 +52,17 @@ Match<FoundPool> matchMean(Node* node, int64_t dims, NativeGraph& graph) {
   auto reduced = graph.statics.ints(node->input(1));
   const auto keepsDims = graph.number(node->input(2));
   if (!reduced || !keepsDims) return kArgumentsVary;
+  // Dimensions that are counted from the front are the spatial ones only with one batch dimension.
+  const auto rank = graph.infoOf(node->input(0)).rank;
+  if (std::ranges::any_of(*reduced, [](int64_t dim) { return dim >= 0; }) && rank != dims + 2) return {};
   for (int64_t& dim : *reduced) dim -= dim < 0 ? 0 : dims + 2;
   std::ranges::sort(*reduced);
-  if (!std::ranges::equal(*reduced, std::views::iota(-dims, int64_t{0})))
-    return Declined{"it is not a mean over all spatial dimensions"};
+  if (!std::ranges::equal(*reduced, std::views::iota(-dims, int64_t{0}))) return {};
   return FoundPool{Resampling::Adaptive, {}, Ints(dims, 1), *keepsDims == 0};
 }
 
 Match<FoundPool> matchPool(Node* node, int64_t dims, NativeGraph& graph) {
   if (!hasFamily(node, Family::Pool)) return matchMean(node, dims, graph);
-  if (opOf(node)->spatialDims != dims) return Declined{"it has other spatial dimensions than its input"};
   if (!argument(node, "output_size")) return matchWindows(node, dims, graph);
   const auto sizes = perDimension(node, "output_size", dims, graph);
   if (!sizes) return kArgumentsVary;
@@ -74,8 +75,10 @@ Match<FoundPool> matchPool(Node* node, int64_t dims, NativeGraph& graph) {
 EpilogueOp* raisePool(Node* node, NativeGraph& graph) {
   const Op* row = opOf(node);
   if (!row || (row->family != Family::Pool && row->schema != "aten::mean.dim")) return nullptr;
-  const auto dims = graph.accept(matchImageInput(node, graph), node, "pool");
-  const auto found = dims ? graph.accept(matchPool(node, *dims, graph), node, "pool") : std::nullopt;
+  // A mean of any other tensor is left for raiseReductions.
+  const auto dims = row->family == Family::Pool ? row->spatialDims : graph.imageDimsOf(node->input(0));
+  if (!dims || !graph.accept(matchImageOp(node, node->input(0), graph), node, "pool")) return nullptr;
+  const auto found = graph.accept(matchPool(node, *dims, graph), node, "pool");
   if (!found) return nullptr;
   if (found->mode != Resampling::Adaptive) {
     PoolOp& pool = graph.insert<PoolOp>(node);
@@ -87,7 +90,7 @@ EpilogueOp* raisePool(Node* node, NativeGraph& graph) {
     graph.fuse(node, pool);
     return &pool;
   }
-  ResizeOp& resize = insertResize(node, node->input(0), {found->mode, found->outputSizes, false}, graph);
+  ResizeOp& resize = insertResize(node, node->input(0), {found->mode, *dims, found->outputSizes}, graph);
   Value* result = resize.output();
   if (found->dropsSpatialDims) result = Builder::before(node).call("aten::flatten", {result, -*dims - 1, -1});
   graph.creditLayer(node, resize);

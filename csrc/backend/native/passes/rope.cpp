@@ -15,7 +15,7 @@ class RopeMatcher {
     Node* cat = straight && turned ? made(turned->input(0), "aten::cat") : nullptr;
     Node* halves = cat && soleUser(cat->input(0)) ? made(cat->input(0), "prim::ListConstruct") : nullptr;
     Node* negation = halves && halves->inputs().size() == 2 ? made(halves->input(0), "aten::neg") : nullptr;
-    if (!negation) return {};
+    if (!negation || graph_.needsGradient(sum)) return {};
     const std::array operands{straight->input(0), straight->input(1), turned->input(1)};
     const auto extents = graph_.shapes.extentsOf(operands[0]);
     const int64_t width = extents && !extents->empty() ? extents->back().number().value_or(0) : 0;

@@ -1,5 +1,6 @@
-// The kernels of these ops read any layout, or copy just what they must.
-#include "backend/native/passes/passes.h"
+// The kernels read any layout, or copy just what they must. So does `reshape`, which each `view` becomes.
+#include "backend/native/passes/common.h"
+#include "ops/traits.h"
 
 namespace jitquant::native {
 namespace {
@@ -11,13 +12,40 @@ void readBeforeCopies(Port& port, Node* reader, NativeGraph& graph) {
     port = copy->input(0);
 }
 
+bool isReadOnlyByReshapes(Node* copy, NativeGraph& graph) {
+  const auto reshapes = [&](const Use& use) {
+    Node* user = use.user;
+    return isAnyOf(user, {"aten::view", "aten::reshape"}) &&
+           !user->schema().overload_name().starts_with("dtype") && graph.isNeverWritten(user->output()) &&
+           !graph.aliasing.isStored(user->output());
+  };
+  return graph.isNeverWritten(copy->input(0)) && graph.isNeverWritten(copy->output()) &&
+         !graph.aliasing.isReturned(copy->output()) && !graph.isLayoutObserved(copy->output()) &&
+         !graph.statics.isStatic(copy->output()) && std::ranges::all_of(dataUses(copy->output()), reshapes);
+}
+
 }  // namespace
 
 void skipContiguous(NativeGraph& graph) {
+  for (Node* node : allNodes(graph.script)) {
+    if (!is(node, "aten::contiguous") || !isReadOnlyByReshapes(node, graph)) continue;
+    for (const Use& use : dataUses(node->output())) graph.noteChangedLayout(use.user->output());
+    graph.replace(node->output(), node->input(0));
+  }
+  for (MatmulOp* op : graph.ops<MatmulOp>()) {
+    for (Port* port : {&op->input, &op->matrix}) readBeforeCopies(*port, op->node, graph);
+  }
   for (GemmOp* op : graph.ops<GemmOp>()) readBeforeCopies(op->input, op->node, graph);
   for (NormOp* op : graph.ops<NormOp>()) readBeforeCopies(op->input, op->node, graph);
   for (AttentionOp* op : graph.ops<AttentionOp>()) {
     for (Port* port : {&op->input, &op->key, &op->value}) readBeforeCopies(*port, op->node, graph);
+    // A term of the scores is read fastest along its keys, as it lies unless its dimensions were moved.
+    for (Port* port : {&op->mask, &op->bias, &op->secondBias}) {
+      if (*port && is((*port)->node(), "aten::contiguous") &&
+          !hasTrait((*port)->node()->input(0)->node(), Trait::RearrangesDims) &&
+          !graph.statics.isStatic(*port))
+        readBeforeCopies(*port, op->node, graph);
+    }
   }
 }
 
