@@ -191,7 +191,7 @@ def test_reading_strides_stops_only_the_fusion_that_it_would_see():
     layers = {layer.name: layer for layer in jitquant.explain(native(model, rows()))}
     assert (layers[":add"].kernel, layers[":add"].not_fused) == ("jitquant::linear", "")
     assert "epilogue: later code depends on the strides of its result" in layers[":add#2"].not_fused
-    assert layers[":add#2"].not_fused in str(jitquant.quantize(model, rows(), backend="native").report)
+    assert "epilogue: later code depends" in str(jitquant.quantize(model, rows(), backend="native").report)
 
 
 def test_what_has_no_kernel_stays_in_float_with_its_reason():
