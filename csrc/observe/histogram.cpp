@@ -105,7 +105,7 @@ double Histogram::shareLost(double scale) const {
   return total > 0 ? lost / total : 0;
 }
 
-UInt8QParams Histogram::bestGrid() const {
+UInt8QParams Histogram::bestQParams() const {
   constexpr int kCandidates = 48;
   constexpr double kShrink = 0.96;
   double from = low, to = high, least = error(from, to);

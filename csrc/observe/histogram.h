@@ -18,15 +18,15 @@ struct Histogram {
   static Histogram of(const at::Tensor& values, double low, double high);
   void merge(Histogram other);
 
-  // The grid with the least squared error, from rounding and clipping together.
-  UInt8QParams bestGrid() const;
+  // The qparams with the least squared error, from rounding and clipping together.
+  UInt8QParams bestQParams() const;
 
-  // The share of the values other than zero that a grid with this scale rounds to zero.
+  // The share of the values other than zero that this scale rounds to zero.
   double shareLost(double scale) const;
 
   double low, high;  // widened to hold zero
   double reach;
-  std::array<double, kBins> counts;  // of values other than zero, which every grid holds exactly
+  std::array<double, kBins> counts;  // of values other than zero, which is exact with any qparams
 
  private:
   void widen(double newReach);

@@ -160,7 +160,7 @@ Module ProbeFactory::withHistogram(ChannelAxis axis, const std::optional<Learned
   return probe;
 }
 
-std::optional<LearnedQParams> learnedGridOf(const Module& probe) {
+std::optional<LearnedQParams> learnedQParamsOf(const Module& probe) {
   const bool has = probe.hasattr("record") && recordOf(probe).learned.qmax > 0;
   return has ? std::optional(recordOf(probe).learned) : std::nullopt;
 }
@@ -185,9 +185,9 @@ double shareLostOf(const Module& probe, double scale) {
   return recordOf(probe).histogram.shareLost(scale);
 }
 
-UInt8QParams gridOf(const Module& probe, const std::string& path) {
-  if (const auto learned = learnedGridOf(probe)) return learned->grid;
-  if (probe.hasattr("record")) return recordOf(probe).histogram.bestGrid();
+UInt8QParams chosenQParamsOf(const Module& probe, const std::string& path) {
+  if (const auto learned = learnedQParamsOf(probe)) return learned->grid;
+  if (probe.hasattr("record")) return recordOf(probe).histogram.bestQParams();
   const QParams qparams = calculateQParams(probe.attr("observer").toModule(), path);
   return {qparams.scale.item<double>(), qparams.zeroPoint.item<int64_t>()};
 }

@@ -29,7 +29,7 @@ class ProbeFactory {
   // Holds only stock ops. Has forward(x), and a copy of the observer as `observer`.
   Module around(const Module& observer);
   // Calls into this library, so it never leaves the process.
-  // One with a learned grid keeps that, whatever it sees.
+  // One with learned qparams keeps those, whatever it sees.
   Module withHistogram(ChannelAxis axis, const std::optional<LearnedQParams>& learned);
 
  private:
@@ -45,8 +45,8 @@ std::optional<SeenChannels> seenChannelsOf(const Module& probe);
 // For a probe with a histogram; see Histogram::shareLost.
 double shareLostOf(const Module& probe, double scale);
 
-std::optional<LearnedQParams> learnedGridOf(const Module& probe);
-UInt8QParams gridOf(const Module& probe, const std::string& path);
+std::optional<LearnedQParams> learnedQParamsOf(const Module& probe);
+UInt8QParams chosenQParamsOf(const Module& probe, const std::string& path);
 
 // A trial's table has three doubles a layer: the energy of its output, that of its error, and its switch.
 constexpr int64_t kTrialColumns = 3;

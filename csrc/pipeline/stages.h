@@ -3,7 +3,7 @@
 
 #include "backend/backend.h"
 #include "quant/settings.h"
-#include "transforms/canonical/learned_grids.h"
+#include "transforms/canonical/learned_qparams.h"
 
 namespace jitquant {
 

@@ -8,7 +8,7 @@
 namespace jitquant {
 namespace {
 
-bool needsGrids(const Layer& layer, const Settings& settings, StaticValues& statics) {
+bool needsQParams(const Layer& layer, const Settings& settings, StaticValues& statics) {
   // Its length decides how it runs in float too, also where a recipe has put it there.
   if (settings.isTuned() && settings.mode != Mode::Dynamic && canBeProduct(layer.node, statics)) return true;
   return layer.has(Precision::Static) && !hasRule(layer.node, Rule::Scalar);
@@ -17,7 +17,7 @@ bool needsGrids(const Layer& layer, const Settings& settings, StaticValues& stat
 bool needsProbes(const Layer& layer, const Settings& settings, StaticValues& statics) {
   const bool takesFloat =
       hasRule(layer.node, Rule::Weighted) && !opOf(layer.node)->isLookup() && !layer.has(Precision::Float);
-  return needsGrids(layer, settings, statics) || (settings.isTuned() && takesFloat);
+  return needsQParams(layer, settings, statics) || (settings.isTuned() && takesFloat);
 }
 
 ChannelAxis channelAxisOf(Node* layer) {
@@ -138,7 +138,7 @@ void insertProbes(Program& program, Layers& layers, const Settings& settings, co
     if (!needsProbes(layer, settings, statics)) continue;
     auto& values = watched.emplace_back(&layer, std::vector<Value*>()).second;
     for (const Use& use : activationUses(layer.node)) values.push_back(valueOf(use));
-    if (needsGrids(layer, settings, statics)) values.push_back(fusedOutput(layer.node, statics));
+    if (needsQParams(layer, settings, statics)) values.push_back(fusedOutput(layer.node, statics));
   }
 
   ProbeInserter inserter(settings, learned, bookkeeping, name);
@@ -169,9 +169,9 @@ Module Calibration::moduleOf(int64_t probe) const {
   return probe < 0 ? moduleOf(derived_[-probe - 1].from) : bookkeeping_.attr(probeName(probe)).toModule();
 }
 
-int64_t Calibration::derive(int64_t probe, SeenChannels channels, UInt8QParams grid) {
+int64_t Calibration::derive(int64_t probe, SeenChannels channels, UInt8QParams qparams) {
   derived_.push_back({probe, std::move(channels)});
-  grids_[-std::ssize(derived_)] = grid;
+  qparams_[-std::ssize(derived_)] = qparams;
   return -std::ssize(derived_);
 }
 
@@ -186,7 +186,7 @@ std::optional<int64_t> Calibration::outputLength(const Layer& layer) const {
 }
 
 std::optional<LearnedQParams> Calibration::learnedQParams(int64_t probe) const {
-  return learnedGridOf(moduleOf(probe));
+  return learnedQParamsOf(moduleOf(probe));
 }
 
 bool Calibration::hasReached(const Layer& layer) const {
@@ -200,9 +200,9 @@ double Calibration::shareLost(int64_t probe) {
 }
 
 UInt8QParams Calibration::qparams(int64_t probe) {
-  const auto found = grids_.find(probe);
-  if (found != grids_.end()) return found->second;
-  return grids_[probe] = gridOf(moduleOf(probe), "activation of " + paths_[probe]);
+  const auto found = qparams_.find(probe);
+  if (found != qparams_.end()) return found->second;
+  return qparams_[probe] = chosenQParamsOf(moduleOf(probe), "activation of " + paths_[probe]);
 }
 
 }  // namespace jitquant

@@ -4,7 +4,7 @@
 
 #include "observe/probe.h"
 #include "quant/settings.h"
-#include "transforms/canonical/learned_grids.h"
+#include "transforms/canonical/learned_qparams.h"
 
 namespace jitquant {
 
@@ -30,8 +30,8 @@ class Calibration {
   UInt8QParams qparams(int64_t probe);
   double shareLost(int64_t probe);
 
-  // A probe that stands for the values of another after a transform, which gives their channels and grid.
-  int64_t derive(int64_t probe, SeenChannels channels, UInt8QParams grid);
+  // A probe that stands for the values of another after a transform, which gives their channels and qparams.
+  int64_t derive(int64_t probe, SeenChannels channels, UInt8QParams qparams);
 
  private:
   struct Derived {
@@ -44,7 +44,7 @@ class Calibration {
   std::vector<Derived> derived_;  // the probes -1, -2 and so on
   Module bookkeeping_;
   std::unordered_map<int64_t, std::string> paths_;
-  std::unordered_map<int64_t, UInt8QParams> grids_;
+  std::unordered_map<int64_t, UInt8QParams> qparams_;
 };
 
 // A weighted layer that calibration never reached takes the probes of the same layer in another method.

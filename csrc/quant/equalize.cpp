@@ -6,20 +6,14 @@
 #include "ops/guards.h"
 #include "ops/table.h"
 #include "quant/channel_regions.h"
+#include "quant/equalization_factors.h"
 #include "quant/groups.h"
 
 namespace jitquant {
 namespace {
 
-// A scaled channel has room for this many times what calibration showed of it.
-constexpr double kChannelHeadroom = 2;
-// A channel that calibration saw little of may come alive, so it counts as this share of a typical one.
-constexpr double kLeastShareOfTypical = 0.25;
-// The typical channel must grow by these factors. A layer that sums over channels loses in its weights much
-// of what its input gains.
-constexpr double kLeastGrowth = 1.5, kLeastGrowthIfSummed = 3;
-// Fewer values of a channel than this say too little of its range.
-constexpr double kLeastValuesOfChannel = 256;
+// A result with more channels than this is a feature map, whose channels are alike.
+constexpr int64_t kMaxOutputChannels = 256;
 
 // One layer's probe of one tensor in a region.
 struct Watch {
@@ -69,12 +63,13 @@ class Equalizer {
                              [&](const Watch& watch) { return isScaled(watch, value, *region); });
       }
     }
-    const auto factors = chooseFactors(group, watches);
+    const auto balance = measure(group, watches);
+    const auto factors = balance ? equalizationFactors(*balance) : std::nullopt;
     if (!factors) {
       for (const Watch& watch : watches) widenIfPooled(watch, *group[0]);
       return;
     }
-    for (const Watch& watch : watches) regrid(watch, *factors, group[0]->spatialDims);
+    for (const Watch& watch : watches) rescaleProbe(watch, *factors, group[0]->spatialDims);
     const at::Tensor constant = factors->to(at::kFloat);
     for (const ChannelRegion* region : group) scale(*region, constant);
   }
@@ -82,9 +77,9 @@ class Equalizer {
   // A pooled tensor shows calibration one value of each channel for each input.
   void widenIfPooled(const Watch& watch, const ChannelRegion& region) {
     const auto seen = calibration_.channels(watch.layer->probes[watch.operand], region.spatialDims);
-    if (seen && hasRule(watch.layer->node, Rule::Weighted) && seen->stats.count() < kLeastValuesOfChannel &&
+    if (seen && hasRule(watch.layer->node, Rule::Weighted) && seen->stats.count() < kMinValuesOfChannel &&
         std::ranges::max(seen->extent) == 1)
-      regrid(watch, at::ones({seen->stats.channels()}, at::kDouble), region.spatialDims);
+      rescaleProbe(watch, at::ones({seen->stats.channels()}, at::kDouble), region.spatialDims);
   }
 
   // A value that enters the region stays as it is for its maker, and for its readers outside.
@@ -98,12 +93,12 @@ class Equalizer {
            (!hasFamily(watch.layer->node, Family::Concat) && std::ranges::none_of(region.exits, isThisUse));
   }
 
-  // The ends of each channel that matter, with headroom: within the grid that calibration chose, and the live
-  // range.
+  // The ends of each channel that matter, with headroom: within the range that calibration chose, and the
+  // live range.
   std::pair<at::Tensor, at::Tensor> rangesOf(const Watch& watch, const ChannelStats& stats, double headroom) {
-    const UInt8QParams grid = calibration_.qparams(watch.layer->probes[watch.operand]);
-    const double low = std::max(headroom * grid.low(), watch.live.low),
-                 high = std::min(headroom * grid.high(), watch.live.high);
+    const UInt8QParams qparams = calibration_.qparams(watch.layer->probes[watch.operand]);
+    const double low = std::max(headroom * qparams.low(), watch.live.low),
+                 high = std::min(headroom * qparams.high(), watch.live.high);
     return {(stats.low() * headroom).clamp(low, 0), (stats.high() * headroom).clamp(0, high)};
   }
 
@@ -114,63 +109,52 @@ class Equalizer {
     return weight.square().flatten(2).sum(2).view({groups, -1, weight.size(1)}).sum(1).flatten();
   }
 
-  std::optional<at::Tensor> chooseFactors(const Regions& group, const std::vector<Watch>& watches) {
-    const int64_t channels = group[0]->channels;
-    at::Tensor shares = at::zeros({channels}, at::kDouble);
-    double rows = 0;
+  at::Tensor consumerEnergies(const Regions& group) {
+    at::Tensor energies = at::zeros({group[0]->channels}, at::kDouble);
+    for (const ChannelRegion* region : group) {
+      for (Node* conv : region->consumers) {
+        if (!convOf(conv, statics_)->isDepthwise()) energies += channelEnergies(conv);
+      }
+    }
+    return energies;
+  }
+
+  static bool isModelOutput(const Regions& group) {
+    const auto hasConsumers = [](const ChannelRegion* region) { return !region->consumers.empty(); };
+    const auto isActivation = [](const Use& use) { return hasTrait(use.user, Trait::Activation); };
+    return group[0]->channels <= kMaxOutputChannels && std::ranges::none_of(group, hasConsumers) &&
+           std::ranges::none_of(group[0]->exits, isActivation);
+  }
+
+  // Empty if a probe lacks statistics for these channels, or all of them were zero.
+  std::optional<ChannelBalance> measure(const Regions& group, const std::vector<Watch>& watches) {
+    at::Tensor shares = at::zeros({group[0]->channels}, at::kDouble);
+    double valuesSeen = 0;
     for (const Watch& watch : watches) {
       if (!hasRule(watch.layer->node, Rule::Weighted) && !calibration_.hasReached(*watch.layer)) continue;
       const auto seen = calibration_.channels(watch.layer->probes[watch.operand], group[0]->spatialDims);
-      if (!seen || seen->stats.channels() != channels) return std::nullopt;
+      if (!seen || seen->stats.channels() != group[0]->channels) return std::nullopt;
       if (!hasRule(watch.layer->node, Rule::Weighted)) continue;
-      rows = std::max(rows, seen->stats.count());
+      valuesSeen = std::max(valuesSeen, seen->stats.count());
       const auto [low, high] = rangesOf(watch, seen->stats, 1);
       const at::Tensor sizes = at::maximum(high, -low);
       shares = at::maximum(shares, sizes / sizes.max().clamp_min(1e-30));
     }
     if (!shares.any().item<bool>()) return std::nullopt;
-
-    bool isResult = true;
-    at::Tensor energies = at::zeros_like(shares);
-    for (const ChannelRegion* region : group) {
-      isResult &= region->consumers.empty();
-      for (Node* conv : region->consumers) {
-        if (!convOf(conv, statics_)->isDepthwise()) energies += channelEnergies(conv);
-      }
-    }
-    const bool mixesChannels = energies.any().item<bool>();
-    // A head's few channels can each mean something else, such as pixels beside a score.
-    constexpr int64_t kMostHeadChannels = 256;
-    const double typical = shares.masked_select(shares > 0).median().item<double>();
-    const bool isHead = isResult && channels <= kMostHeadChannels &&
-                        std::ranges::none_of(group[0]->exits, [](const Use& use) {
-                          return hasTrait(use.user, Trait::Activation);
-                        });
-    shares = at::where(shares > 0, shares, typical).clamp_min(isHead ? 1e-6 : typical * kLeastShareOfTypical);
-    // A layer that sums over channels rounds their weights on one grid, so it takes half of the imbalance.
-    at::Tensor factors = (shares * kChannelHeadroom).clamp_max(1);
-    if (mixesChannels) factors = at::maximum(factors, shares.sqrt());
-    constexpr double kLeastHeadGrowth = 8;
-    const at::Tensor noise = mixesChannels ? ((energies * factors.square()).sum() / energies.sum()).sqrt()
-                                           : factors.log().mean().exp();
-    const double growth = 1 / noise.item<double>();
-    const bool gains =
-        (rows >= kLeastValuesOfChannel && growth >= (mixesChannels ? kLeastGrowthIfSummed : kLeastGrowth)) ||
-        (isHead && factors.min().item<double>() * kLeastHeadGrowth <= 1);
-    return gains ? std::optional(factors) : std::nullopt;
+    return ChannelBalance{shares, consumerEnergies(group), valuesSeen, isModelOutput(group)};
   }
 
-  void regrid(const Watch& watch, const at::Tensor& factors, int64_t spatialDims) {
+  void rescaleProbe(const Watch& watch, const at::Tensor& factors, int64_t spatialDims) {
     int64_t& probe = watch.layer->probes[watch.operand];
     auto seen = calibration_.channels(probe, spatialDims);
     if (!seen) return;  // it was never reached, so it will stay in float
     int64_t& derived = derived_[{probe, watch.live.low}];
     if (derived == 0) {
       const auto [low, high] = rangesOf(watch, seen->stats, kChannelHeadroom);
-      const UInt8QParams grid =
+      const UInt8QParams qparams =
           UInt8QParams::spanning((low / factors).min().item<double>(), (high / factors).max().item<double>());
       seen->stats = seen->stats.transformed(at::zeros_like(factors), factors);
-      derived = calibration_.derive(probe, *seen, grid);
+      derived = calibration_.derive(probe, *seen, qparams);
     }
     probe = derived;
   }

@@ -1,9 +1,10 @@
-// One grid serves all channels of a tensor, so those with small values get few of its levels. They are scaled
-// up, and the convolutions on either side take the factors into their weights.
+// Cross-layer equalization. With per-tensor qparams, a channel with small values uses few of the 256
+// quantized values. Such channels are scaled up, and the convolutions on either side take the factors into
+// their weights.
 //
 //   conv(relu(conv(x, w1)), w2)      becomes      conv(relu(conv(x, w1 / f)), w2 * f)
 //
-// Where an op lets no factor pass, as SiLU, a product stands before and after it.
+// An op that does not commute with a factor, such as SiLU, gets a multiplication before and after it.
 #pragma once
 
 #include "quant/calibration.h"

@@ -49,7 +49,7 @@ std::vector<Ladder> laddersOf(const Layers& layers, const Settings& settings, co
     };
     add(layer.report.precision);
     for (const Precision precision : {Precision::PerRow, Precision::WeightOnly}) {
-      // With Q/DQ nodes, a short convolution could have a range for each row, but no other.
+      // With Q/DQ nodes, a short convolution could have per-token qparams, but no other convolution.
       if (layer.has(Precision::WeightOnly) || layer.has(precision) ||
           (precision == Precision::PerRow && !layer.has(Precision::Dynamic) &&
            hasFamily(layer.node, Family::Conv) && !backend.capabilities().perWindowConvolutions))

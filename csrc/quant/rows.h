@@ -1,8 +1,8 @@
-// A range for each row, from a kernel that finds one range for its whole input.
+// Per-token qparams, from a kernel that chooses per-tensor ones at each call.
 //
 //   linear(x, w, b)      becomes      linear((x - low) / span, w) * span + low * w.sum(1) + b
 //
-// Every row then fills exactly [0, 1], so the kernel's grid is the same whatever else is in the batch.
+// Every row then fills exactly [0, 1], so the kernel's qparams are the same whatever else is in the batch.
 #pragma once
 
 #include "layers/placement.h"

@@ -6,15 +6,15 @@
 namespace jitquant {
 namespace {
 
-constexpr double kMostWidening = 8;
+constexpr double kMaxWidening = 8;
 
-// A sum moves the zero point, and widens the grid if it must. A product changes the scale.
-constexpr const char* kShiftedGrid = R"(
+// A sum moves the zero point, and widens the range if it must. A product changes the scale.
+constexpr const char* kShiftedQParams = R"(
 def f(scale: float, zero_point: int, term: float) -> Tuple[float, int]:
     shifted = zero_point - int(round(term / scale))
     return float(max(shifted, 255) - min(shifted, 0)) / 255.0 * scale, min(max(shifted, 0), 255)
 )";
-constexpr const char* kScaledGrid = R"(
+constexpr const char* kScaledQParams = R"(
 def f(scale: float, zero_point: int, factor: float) -> Tuple[float, int]:
     return scale * abs(factor), zero_point + int(factor < 0.0) * (255 - 2 * zero_point)
 )";
@@ -40,30 +40,30 @@ Reason guardScalar(Node* node, Value* quantized, StaticValues& statics) {
   const auto number = constantScalar(node, statics);
   if (!number) return "its scalar is not constant";
   if (!isScalarSum(node)) return *number != 0 ? Reason() : "it multiplies by zero";
-  const auto grid = knownQParams(quantized, statics);
-  if (!grid) return std::nullopt;
-  const double steps = std::abs(*number) / grid->scale;
+  const auto known = knownQParams(quantized, statics);
+  if (!known) return std::nullopt;
+  const double steps = std::abs(*number) / known->scale;
   if (steps > 0 && steps < 1) return "its scalar is smaller than one int8 step";
-  return steps <= kMostWidening * UInt8QParams::kQMax ? Reason()
-                                                      : "its scalar is far larger than the tensor's range";
+  return steps <= kMaxWidening * UInt8QParams::kQMax ? Reason()
+                                                     : "its scalar is far larger than the tensor's range";
 }
 
 QParamValues scalarQParams(Builder& builder, Node* node, Value* quantized, StaticValues& statics) {
-  const auto grid = knownQParams(quantized, statics);
+  const auto known = knownQParams(quantized, statics);
   double number = *statics.number(node->input(1));
-  if (grid && isScalarSum(node)) {  // the kernel adds a whole number of steps
-    number = std::nearbyint(number / grid->scale) * grid->scale;
+  if (known && isScalarSum(node)) {  // the kernel adds a whole number of steps
+    number = std::nearbyint(number / known->scale) * known->scale;
     Builder before = Builder::before(node);
     node->replaceInput(
         1,
         before.constant(isTensor(node->input(1)) ? IValue(at::scalar_tensor(number, at::kDouble)) : number));
   }
-  QParamValues qparams = grid ? uint8QParams(builder, *grid) : qparamsOfTensor(builder, quantized);
-  Node* both =
-      builder
-          .script(isScalarSum(node) ? kShiftedGrid : kScaledGrid, {qparams.scale, qparams.zeroPoint, number})
-          ->node();
-  if (!grid) return {both->input(0), both->input(1), nullptr, qparams.dtype};
+  QParamValues qparams = known ? uint8QParams(builder, *known) : qparamsOfTensor(builder, quantized);
+  Node* both = builder
+                   .script(isScalarSum(node) ? kShiftedQParams : kScaledQParams,
+                           {qparams.scale, qparams.zeroPoint, number})
+                   ->node();
+  if (!known) return {both->input(0), both->input(1), nullptr, qparams.dtype};
   return uint8QParams(
       builder, {*statics.number(both->input(0)), static_cast<int64_t>(*statics.number(both->input(1)))});
 }

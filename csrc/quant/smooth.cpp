@@ -14,12 +14,12 @@
 namespace jitquant {
 namespace {
 
-constexpr double kLeastRows = 8;
-constexpr int64_t kMostSampledOutputs = 512;
+constexpr double kMinRows = 8;
+constexpr int64_t kMaxSampledOutputs = 512;
 // Noise must fall by these factors: to change anything, and to pay for a pass of its own.
-constexpr double kLeastGain = 1.25, kLeastPaidGain = 4;
+constexpr double kMinGain = 1.25, kMinPaidGain = 4;
 // Noise below the first of these, 23 dB under the signal, is not worth that pass. Above the second, at 20 dB,
-// it is worth a range for each row too.
+// it is worth per-token qparams too.
 constexpr double kTolerableNoise = 5e-3, kIntolerableNoise = 1e-2;
 
 struct Smoothing {
@@ -44,23 +44,23 @@ class NoiseModel {
     const at::Tensor inputSizes = at::maximum(input_.high() - shift, shift - input_.low());
     const at::Tensor products = inputSizes * weightSizes;
     // A channel that calibration saw little of may be as large as a typical one on other inputs.
-    const double least =
+    const double minProduct =
         std::max({products.median().item<double>() / 4, products.max().item<double>() * 1e-4, 1e-30});
     // One that the weights ignore may be as large as it likes.
-    weightSizes = at::where(weightSizes > 0, weightSizes, least / inputSizes.clamp_min(1e-12));
-    const at::Tensor factor = (products.clamp_min(least).sqrt() / weightSizes).clamp(1e-12, 1e12);
+    weightSizes = at::where(weightSizes > 0, weightSizes, minProduct / inputSizes.clamp_min(1e-12));
+    const at::Tensor factor = (products.clamp_min(minProduct).sqrt() / weightSizes).clamp(1e-12, 1e12);
     return rated(shift, factor / factor.median());
   }
 
  private:
   Smoothing rated(const at::Tensor& shift, const at::Tensor& factor) const {
-    constexpr double kWeightLevels = 64;
+    constexpr double kWeightSteps = 64;
     const ChannelStats seen = input_.transformed(shift, factor);
     const double step =
         roundsInput_
             ? UInt8QParams::spanning(seen.low().min().item<double>(), seen.high().max().item<double>()).scale
             : 0;
-    const at::Tensor weightSteps = (weights_ * factor.to(at::kFloat)).amax(1).to(at::kDouble) / kWeightLevels;
+    const at::Tensor weightSteps = (weights_ * factor.to(at::kFloat)).amax(1).to(at::kDouble) / kWeightSteps;
     const at::Tensor noise = step * step * (energies_ * factor.square()).sum() +
                              weightSteps.square().sum() * seen.meanSquare().sum();
     const at::Tensor signal = (energies_ * (input_.meanSquare() - input_.mean().square()).clamp_min(0)).sum();
@@ -215,7 +215,7 @@ class Smoother {
       roundsInput |= !layer->has(Precision::WeightOnly);
       if (identities.insert(*statics_.identity(layer->node->input(1))).second) {
         const at::Tensor weight = statics_.tensor(layer->node->input(1))->detach();
-        weights.push_back(weight.slice(0, 0, weight.size(0), (weight.size(0) - 1) / kMostSampledOutputs + 1));
+        weights.push_back(weight.slice(0, 0, weight.size(0), (weight.size(0) - 1) / kMaxSampledOutputs + 1));
         if (weight.size(1) != weights[0].size(1)) return std::nullopt;
       }
       const auto seen = layer->probes.empty() ? std::nullopt : calibration_.channels(layer->probes[0], 0);
@@ -223,7 +223,7 @@ class Smoother {
       if (seen && probes.insert(layer->probes[0]).second)
         input = input ? input->merged(seen->stats) : seen->stats;
     }
-    if (!input || input->count() < kLeastRows || input->channels() < 2) return std::nullopt;
+    if (!input || input->count() < kMinRows || input->channels() < 2) return std::nullopt;
     return NoiseModel(*input, at::cat(weights), roundsInput);
   }
 
@@ -240,7 +240,7 @@ class Smoother {
     const bool shifts =
         std::ranges::all_of(producers, [](const Producer& producer) { return producer.bias.has_value(); });
     Smoothing free = producers.empty() ? none : shifts ? centred : scaled;
-    if (free.noise * kLeastGain > none.noise) {
+    if (free.noise * kMinGain > none.noise) {
       free = none;
       producers.clear();
     }
@@ -249,9 +249,9 @@ class Smoother {
       return layer->has(Precision::Dynamic) || layer->has(Precision::Static);
     });
     // A product alone is quicker, as it can overwrite its operand.
-    const Smoothing paid = centred.noise * kLeastGain < scaled.noise ? centred : scaled;
-    const bool pays = isFastest ? free.noise > kTolerableNoise && paid.noise * kLeastPaidGain < free.noise
-                                : paid.noise * kLeastGain < free.noise;
+    const Smoothing paid = centred.noise * kMinGain < scaled.noise ? centred : scaled;
+    const bool pays = isFastest ? free.noise > kTolerableNoise && paid.noise * kMinPaidGain < free.noise
+                                : paid.noise * kMinGain < free.noise;
     if (pays)
       return [=, this] {
         smoothInputs(group, paid);
@@ -320,9 +320,9 @@ class Smoother {
     constexpr double kHeadroom = 1.25;
     SeenChannels seen = *calibration_.channels(probe, 0);
     seen.stats = seen.stats.transformed(smoothing.shift, smoothing.factor);
-    const UInt8QParams grid = UInt8QParams::spanning(kHeadroom * seen.stats.low().min().item<double>(),
-                                                     kHeadroom * seen.stats.high().max().item<double>());
-    return calibration_.derive(probe, seen, grid);
+    const UInt8QParams qparams = UInt8QParams::spanning(kHeadroom * seen.stats.low().min().item<double>(),
+                                                        kHeadroom * seen.stats.high().max().item<double>());
+    return calibration_.derive(probe, seen, qparams);
   }
 
   const std::unordered_map<Node*, Layer*> layers_;

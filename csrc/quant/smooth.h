@@ -1,17 +1,18 @@
-// A few input channels of a linear layer are often far larger than the rest, or far off zero, and then take
-// the whole grid. Each channel is centred, and its size is shared evenly with its weights.
+// SmoothQuant with alpha 0.5, and a shift. A few input channels of a linear layer are often far larger than
+// the rest, or far off zero, and then decide the qparams. Each channel is centred, and its size is shared
+// evenly with its weights.
 //
 //   linear(x, w, b)      becomes      linear((x - mean) / s, w * s, b + w @ mean)
 //
-// The norm or layer that makes x does that for nothing. Elsewhere it costs a pass over x, so it must gain
-// more.
+// The shift and the scale fold into the norm or layer that makes x, if there is one. Otherwise they cost a
+// pass over x, and must gain more.
 #pragma once
 
 #include "quant/calibration.h"
 
 namespace jitquant {
 
-// A dynamic layer that even this leaves noisy gets one range a row, if `isOpen` says that nobody chose for
+// A dynamic layer that even this leaves noisy gets per-token qparams, if `isOpen` says that nobody chose for
 // it.
 void smoothLinearInputs(Layers& layers, const std::function<bool(const Layer&)>& isOpen,
                         Calibration& calibration, StaticValues& statics);

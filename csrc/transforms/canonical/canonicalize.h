@@ -3,7 +3,7 @@
 #pragma once
 
 #include "analysis/static_values.h"
-#include "transforms/canonical/learned_grids.h"
+#include "transforms/canonical/learned_qparams.h"
 
 namespace jitquant {
 

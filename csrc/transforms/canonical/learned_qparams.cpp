@@ -1,4 +1,4 @@
-#include "transforms/canonical/learned_grids.h"
+#include "transforms/canonical/learned_qparams.h"
 
 #include <torch/csrc/jit/runtime/operator.h>
 
@@ -116,9 +116,9 @@ std::optional<LearnedQParams> LearnedRanges::of(Value* value) const {
     if (const auto found = byValue_.find({value->owningGraph(), value->unique()}); found != byValue_.end())
       return found->second;
     Node* node = value->node();
-    // As in torch's own conversion, pools and clamps leave a tensor on its grid.
-    const bool keepsGrid = hasRule(node, Rule::Exact) || hasRule(node, Rule::Inherit);
-    if (!found_ || !keepsGrid || node->inputs().empty() || !isTensor(node->input(0))) return std::nullopt;
+    // As in torch's own conversion, pools and clamps keep a tensor's qparams.
+    const bool keepsQParams = hasRule(node, Rule::Exact) || hasRule(node, Rule::Inherit);
+    if (!found_ || !keepsQParams || node->inputs().empty() || !isTensor(node->input(0))) return std::nullopt;
   }
 }
 

@@ -1,5 +1,5 @@
-// Quantization-aware training leaves ops that round to the grids that it learned. On an activation, such an
-// op becomes a clamp to its grid's ends, and the grid is noted for the layers around it. On a weight it
+// Quantization-aware training leaves ops that round with the qparams that it learned. On an activation, such
+// an op becomes a clamp to its range, and the qparams are noted for the layers around it. On a weight it
 // stays, as a static value.
 #pragma once
 
@@ -13,7 +13,7 @@ class LearnedRanges {
   // Returns whether there were any.
   bool replaceFakeQuantization(Program& program);
 
-  // The grid that an activation is on: that of the last such op, if only exact ops came after it.
+  // The qparams of an activation: those of the last such op, if only exact ops came after it.
   std::optional<LearnedQParams> of(Value* value) const;
 
   bool empty() const { return !found_; }
