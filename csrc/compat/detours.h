@@ -13,4 +13,8 @@ bool mustStayInPlace(Node* node, const Aliasing& aliasing);
 // Returns the node that stands in the op's place.
 Node* avoidFaultyScalarKernels(Node* node, Value* quantized, StaticValues& statics);
 
+// Puts OneDnnDetours around each convolution that will become a kernel. The result is no longer one that
+// compat's passes can read, so this comes last.
+void avoidFaultyConvKernels(Graph& graph, at::QEngine engine, StaticValues& statics);
+
 }  // namespace jitquant

@@ -6,6 +6,7 @@
 #include "backend/torch/layout.h"
 #include "backend/torch/propagate.h"
 #include "backend/torch/torch_backend.h"
+#include "compat/detours.h"
 #include "compat/replicate.h"
 #include "compat/saturation.h"
 #include "ir/execution.h"
@@ -84,6 +85,7 @@ void makeFusible(const Module& module, const Method& method, const BareStatement
   keepViewsWorking(graph, aliasing);
   if (backend.fullRangeSaturates()) warnOfFullGrids(graph, statics, warnings);
   warnOfEngineBoundKernels(graph, statics, warnings);
+  if (!debug) avoidFaultyConvKernels(graph, backend.engine(), statics);
 }
 
 }  // namespace jitquant

@@ -116,8 +116,10 @@ void dropUnusableWeightPairs(Graph& graph, StaticValues& statics, QuantType type
     if (floatWeight(weight) == weight) continue;
     const auto tensor = statics.tensor(floatWeight(weight));
     // Static calibration has seen a weight that is computed from the inputs, as it has any activation.
+    // Without its sizes, only FBGEMM is known to be right for a convolution.
+    const bool hasSafeKernel = op->family == Family::Linear || fit.engine != at::QEngine::ONEDNN;
     const bool usable = type == QuantType::Static
-                            ? !tensor || !guardWeightPair(node, weight, fit, statics)
+                            ? (tensor ? !guardWeightPair(node, weight, fit, statics) : hasSafeKernel)
                             : op->family == Family::Linear && !guardWeightPair(node, weight, fit, statics);
     if (!usable) bypass({node, 1});
     if (!tensor || tensor->scalar_type() == at::kFloat) continue;

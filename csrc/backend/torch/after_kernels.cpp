@@ -20,11 +20,13 @@ bool isConv1d(const Node* node) {
   return isAnyOf(node, {"quantized::conv1d", "quantized::conv1d_relu"});
 }
 
-// Checks of its shape may stand before the kernel.
+// Checks of its shape and padding may stand before the kernel.
 bool goesToConv1d(Value* value) {
   return std::ranges::all_of(value->uses(), [](const Use& use) {
     if (Value* output = branchOutputOf(use)) return goesToConv1d(output);
-    if (is(use.user, "aten::unsqueeze")) return goesToConv1d(use.user->output());
+    if (isAnyOf(use.user, {"aten::unsqueeze", "aten::transpose", "aten::int_repr", "aten::constant_pad_nd",
+                           "aten::_make_per_tensor_quantized_tensor"}))
+      return goesToConv1d(use.user->output());
     return isConv1d(use.user) || hasRule(use.user, Rule::Metadata);
   });
 }

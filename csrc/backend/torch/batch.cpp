@@ -41,17 +41,31 @@ Value* BatchChecks::keepLeadingDims(Builder& builder, Value* result, Value* inpu
   return checked;
 }
 
+Value* BatchChecks::aroundIfSmall(Builder& builder, Value* input, Value* isSmall, const Step& enlarge,
+                                  const std::function<Value*(Value*)>& kernel, const Step& crop) {
+  const auto check = [&](Check::Action action, const Step& step, Value* value) {
+    Value* result = builder.select(
+        isSmall, [&](Builder& arm) { return step(arm, value); }, [&](Builder&) { return value; });
+    byResult_.emplace(result->unique(), Check{action, 0});
+    return result->setType(c10::TensorType::get());
+  };
+  return check(Check::Action::Crops, crop, kernel(check(Check::Action::Enlarges, enlarge, input)));
+}
+
 const BatchChecks::Check* BatchChecks::checkThatMade(const Value* value, Check::Action action) const {
   const auto found = byResult_.find(value->unique());
   return found != byResult_.end() && found->second.action == action ? &found->second : nullptr;
 }
 
 Value* BatchChecks::beforeAdding(Value* value) const {
-  return checkThatMade(value, Check::Action::Adds) ? operandOf(value) : value;
+  const bool isChecked =
+      checkThatMade(value, Check::Action::Adds) || checkThatMade(value, Check::Action::Enlarges);
+  return isChecked ? beforeAdding(operandOf(value)) : value;
 }
 
 Value* BatchChecks::beforeRemoval(Value* value) const {
-  if (!checkThatMade(value, Check::Action::Removes) && !checkThatMade(value, Check::Action::Reshapes))
+  if (!checkThatMade(value, Check::Action::Removes) && !checkThatMade(value, Check::Action::Reshapes) &&
+      !checkThatMade(value, Check::Action::Crops))
     return value;
   Value* operand = operandOf(value);
   const auto readsData = [](const Use& use) { return !hasRule(use.user, Rule::Metadata); };

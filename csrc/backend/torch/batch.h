@@ -5,7 +5,8 @@
 
 namespace jitquant {
 
-// The branches of one graph that add and remove that dimension.
+// The branches of one graph that add and remove that dimension, or otherwise adapt a kernel's input
+// and its result.
 class BatchChecks {
  public:
   // Runs `kernel` on `input`, with a leading dimension added and removed if it has one less than `rank`.
@@ -15,7 +16,12 @@ class BatchChecks {
   // empty.
   Value* keepLeadingDims(Builder& builder, Value* result, Value* input);
 
-  // What went into the check that made `value`; or `value` itself, if no check before a kernel made it.
+  // Where `isSmall` holds, `kernel` runs between `enlarge` and `crop`.
+  using Step = std::function<Value*(Builder&, Value*)>;
+  Value* aroundIfSmall(Builder& builder, Value* input, Value* isSmall, const Step& enlarge,
+                       const std::function<Value*(Value*)>& kernel, const Step& crop);
+
+  // What went into the checks that made `value`; or `value` itself, if no check before a kernel made it.
   Value* beforeAdding(Value* value) const;
 
   // The kernel's own result, if `value` is what checks made of it and nothing else reads it.
@@ -26,7 +32,7 @@ class BatchChecks {
 
  private:
   struct Check {
-    enum class Action { Adds, Removes, Reshapes } action;
+    enum class Action { Adds, Removes, Reshapes, Enlarges, Crops } action;
     int64_t rank;
   };
 

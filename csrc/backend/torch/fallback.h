@@ -8,7 +8,7 @@
 
 namespace jitquant {
 
-// `inputs` are the op's int8 operands. The output's grid is that of the first, unless the op is a layer.
+// `inputs` are the op's int8 operands. The output's qparams are those of the first, unless the op is a layer.
 Value* withFloatFallback(Builder& builder, const PlacedOp& op, const std::vector<Value*>& inputs,
                          StaticValues& statics, const Builder::Arm& kernel);
 

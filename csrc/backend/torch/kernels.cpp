@@ -6,6 +6,7 @@
 #include "backend/torch/checks.h"
 #include "backend/torch/fallback.h"
 #include "backend/torch/kernel_table.h"
+#include "backend/torch/onednn.h"
 #include "backend/torch/transposed.h"
 #include "ir/marks.h"
 #include "ops/bias.h"
@@ -14,6 +15,10 @@
 
 namespace jitquant {
 namespace {
+
+// From this many outputs up, copying a 1-D input to pad it costs less than oneDNN's own padding with AMX
+// (measured on Emerald Rapids, 32 to 512 channels).
+constexpr int64_t kMinLongOutputs = 256;
 
 // The kernels make their output like their first operand, so that one must have the output's shape.
 constexpr const char* kLargerFirst = R"(
@@ -47,6 +52,63 @@ bool isSurelyBatched(Value* tensor) {
     }
   }
   return false;
+}
+
+// `operands` start with the weight and the bias.
+Value* prepack(Builder& builder, const PlacedOp& op, const std::string& kernel, const std::string& type,
+               std::vector<Operand> operands, const StaticCall& call, const LoweringContext& context) {
+  operands[1] = ownCopy(builder, operands[1].value, context.statics);
+  Value* packed = builder.call(kernel + "_prepack", operands, packedType(type));
+  return markPacking(packed, context.packings.variantFor(op, call.scale, context.statics));
+}
+
+Lowered lowerLinear(Builder& builder, const PlacedOp& op, const StaticCall& call,
+                    const LoweringContext& context) {
+  Value* packed = prepack(builder, op, "quantized::linear", "quantized.LinearPackedParamsBase",
+                          {op.weights[0].quantized, op.node->input(2)}, call, context);
+  const std::string kernel = call.relu ? "quantized::linear_relu" : "quantized::linear";
+  const auto run = [&](Value* input) {
+    return builder.call(kernel, {input, packed, call.scale, call.zeroPoint});
+  };
+  return {kernel, {runLinear(builder, op, context, run)}};
+}
+
+Lowered lowerConv(Builder& builder, const PlacedOp& op, const Conv& conv, const StaticCall& call,
+                  const LoweringContext& context) {
+  const bool isLong = op.layer->outputLength.value_or(kMinLongOutputs) >= kMinLongOutputs;
+  const OneDnnDetours detours(conv, op.inputs[0], {.engine = context.engine, .isLong = isLong},
+                              context.statics);
+  const auto [weight, bias] =
+      conv.transposed
+          ? safeTransposedOperands(builder, op.weights[0], op.node->input(2), conv, context.statics)
+          : std::pair(detours.weight(builder, op.weights[0].quantized), op.node->input(2));
+  std::vector<Operand> operands{weight, bias, detours.packed().stride, detours.packed().padding};
+  if (conv.transposed) operands.emplace_back(conv.outputPadding);
+  operands.insert(operands.end(), {conv.dilation, conv.groups});
+  const std::string name = c10::str("quantized::conv", conv.transposed ? "_transpose" : "", conv.dims, "d");
+  Value* packed =
+      prepack(builder, op, name,
+              conv.dims == 3 ? "quantized.Conv3dPackedParamsBase" : "quantized.Conv2dPackedParamsBase",
+              operands, call, context);
+
+  const bool fusesRelu = call.relu && !conv.transposed;
+  const std::string kernel = name + (fusesRelu ? "_relu" : "");
+  const auto callKernel = [&](Value* input) {
+    return builder.call(kernel, {input, packed, call.scale, call.zeroPoint});
+  };
+  const auto run = [&](Value* batch) {
+    requireFit(builder, batch, conv);
+    Value* input = detours.prepare(builder, batch);
+    Value* isSmall = detours.isSmall(builder, input);
+    if (!isSmall) return callKernel(input);
+    return context.checks.aroundIfSmall(
+        builder, input, isSmall, [&](Builder& arm, Value* small) { return detours.enlarge(arm, small); },
+        callKernel, [&](Builder& arm, Value* result) { return detours.crop(arm, result, input); });
+  };
+  Value* result =
+      conv.batched ? run(op.inputs[0]) : context.checks.around(builder, op.inputs[0], conv.dims + 2, run);
+  if (reachesDirectKernel(conv)) result = builder.call("aten::narrow", {result, -3, 0, conv.outputChannels});
+  return {kernel, {call.relu && !fusesRelu ? builder.call("aten::relu", {result}) : result}};
 }
 
 }  // namespace
@@ -109,39 +171,8 @@ Lowered lowerTable(Builder& builder, const PlacedOp& op, StaticValues& statics) 
 
 Lowered lowerWeighted(Builder& builder, const PlacedOp& op, const StaticCall& call,
                       const LoweringContext& context) {
-  Node* node = op.node;
-  StaticValues& statics = context.statics;
-  std::vector<Operand> packing{op.weights[0].quantized, node->input(2)};
-  std::string name = "quantized::linear", type = "quantized.LinearPackedParamsBase";
-  bool fusesRelu = true;
-  const auto conv = convOf(node, statics);
-  if (conv) {
-    if (conv->transposed) {
-      const auto [weight, bias] =
-          safeTransposedOperands(builder, op.weights[0], node->input(2), *conv, statics);
-      packing = {weight, bias};
-    }
-    name = c10::str("quantized::conv", conv->transposed ? "_transpose" : "", conv->dims, "d");
-    type = conv->dims == 3 ? "quantized.Conv3dPackedParamsBase" : "quantized.Conv2dPackedParamsBase";
-    packing.insert(packing.end(), {conv->stride, conv->padding});
-    if (conv->transposed) packing.emplace_back(conv->outputPadding);
-    packing.insert(packing.end(), {conv->dilation, conv->groups});
-    fusesRelu = !conv->transposed;
-  }
-  packing[1] = ownCopy(builder, packing[1].value, statics);
-  Value* packed = builder.call(name + "_prepack", packing, packedType(type));
-  markPacking(packed, context.packings.variantFor(op, call.scale, statics));
-  const std::string kernel = name + (call.relu && fusesRelu ? "_relu" : "");
-  const auto run = [&](Value* input) {
-    if (conv) requireFit(builder, input, *conv);
-    return builder.call(kernel, {input, packed, call.scale, call.zeroPoint});
-  };
-  Value* result = !conv           ? runLinear(builder, op, context, run)
-                  : conv->batched ? run(op.inputs[0])
-                                  : context.checks.around(builder, op.inputs[0], conv->dims + 2, run);
-  if (conv && reachesDirectKernel(*conv))
-    result = builder.call("aten::narrow", {result, -3, 0, conv->outputChannels});
-  return {kernel, {call.relu && !fusesRelu ? builder.call("aten::relu", {result}) : result}};
+  const auto conv = convOf(op.node, context.statics);
+  return conv ? lowerConv(builder, op, *conv, call, context) : lowerLinear(builder, op, call, context);
 }
 
 Lowered lowerObserved(Builder& builder, const PlacedOp& op, const StaticCall& call, StaticValues& statics) {

@@ -21,6 +21,7 @@ struct LoweringContext {
   StaticValues& statics;
   Packings& packings;   // of the whole program
   BatchChecks& checks;  // of this graph
+  at::QEngine engine;
 };
 
 struct Lowered {

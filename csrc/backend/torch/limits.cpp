@@ -1,5 +1,6 @@
 #include "backend/torch/limits.h"
 
+#include "backend/torch/onednn.h"
 #include "ops/activation.h"
 #include "ops/conv.h"
 #include "ops/guards.h"
@@ -28,7 +29,7 @@ Reason limitConv(const Conv& conv, at::QEngine engine) {
     return "oneDNN computes it wrongly on a volume of one plane";
   if (spreadsOneChannel && conv.groups > 1 && conv.dims > 1 && conv.stride.back() > 1)
     return "oneDNN computes it wrongly if its result has one column";
-  return std::nullopt;
+  return !conv.transposed && engine == at::QEngine::ONEDNN ? whyOneDnnCannotRun(conv) : Reason();
 }
 
 Reason limitBag(Node* node, StaticValues& statics) {

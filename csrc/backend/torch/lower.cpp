@@ -2,18 +2,12 @@
 
 #include "backend/torch/fallback.h"
 #include "backend/torch/kernel_table.h"
+#include "backend/torch/margins.h"
 #include "backend/torch/weights.h"
 #include "ir/marks.h"
 
 namespace jitquant {
 namespace {
-
-// Padding a quantized tensor directly goes through float, and takes three times as long.
-constexpr const char* kPad = R"(
-def f(q: Tensor, amounts: List[int]) -> Tensor:
-    padded = torch.constant_pad_nd(q.int_repr(), amounts, q.q_zero_point())
-    return torch._make_per_tensor_quantized_tensor(padded, q.q_scale(), q.q_zero_point())
-)";
 
 // On integers, as qnnpack's clamp scrambles NHWC tensors.
 constexpr const char* kClamp = R"(
@@ -60,7 +54,7 @@ Lowered lowerScalar(Builder& builder, const PlacedOp& op, StaticValues& statics)
 // These ops take a quantized tensor under their own names.
 Lowered lowerSameOp(Builder& builder, const PlacedOp& op, const LoweringContext& context) {
   const Op& row = *opOf(op.node);
-  if (row.family == Family::Pad) return {"", {builder.script(kPad, {op.inputs[0], op.node->input(1)})}};
+  if (row.family == Family::Pad) return {"", {insertQuantizedPad(builder, op.inputs[0], op.node->input(1))}};
   const auto run = [&](Value* operand) {
     return withFloatFallback(builder, op, {operand}, context.statics, [&](Builder& here) {
       std::vector<Value*> inputs = op.node->inputs().vec();

@@ -1,5 +1,6 @@
 #include "analysis/aliasing.h"
 #include "backend/torch/layout.h"
+#include "backend/torch/margins.h"
 #include "backend/torch/speed.h"
 #include "ops/activation.h"
 #include "ops/conv.h"
@@ -52,11 +53,6 @@ void replaceConv(Node* node, Value* result, int64_t dims, StaticValues& statics,
   });
 }
 
-constexpr const char* kCutToSize = R"(
-def f(y: Tensor, x: Tensor, dim: int, slack: int, stride: int) -> Tensor:
-    return y.narrow(dim, 0, (x.size(dim) + slack) // stride + 1)
-)";
-
 // A centred window that is larger, with zeros on one side, reads the same inputs as one-sided padding.
 // That costs far less than padding the input. An odd size leaves one output too many, which is cut off.
 bool growWindow(Node* node, Value* input, const Conv& conv, const std::vector<Margin>& margins,
@@ -77,9 +73,8 @@ bool growWindow(Node* node, Value* input, const Conv& conv, const std::vector<Ma
   result->node()->replaceInput(1, weight);
   replaceConv(node, result, conv.dims, statics, [&](Builder& cutter, Value* value) {
     for (int64_t d = 0; d < conv.dims; ++d) {
-      value =
-          cutter.script(kCutToSize, {value, input, d - conv.dims,
-                                     margins[d].before + margins[d].after - conv.window[d], conv.stride[d]});
+      value = insertCrop(cutter, value, input, d - conv.dims,
+                         margins[d].before + margins[d].after - conv.window[d], conv.stride[d]);
     }
     return value;
   });

@@ -4,7 +4,7 @@ namespace jitquant {
 namespace {
 
 // With fewer, too few products share each value that is gathered one by one.
-constexpr int64_t kLeastOutputsToGather = 64;
+constexpr int64_t kMinOutputsToGather = 64;
 
 bool allEqual(const std::vector<int64_t>& values, int64_t expected) {
   return std::ranges::all_of(values, [&](int64_t value) { return value == expected; });
@@ -30,7 +30,7 @@ bool hasFastKernel(const Conv& conv) {
 bool gathersTooSlowly(const Conv& conv) {
   if (conv.transposed && !allEqual(conv.stride, 1)) return true;  // most of what it gathers is zeros
   const bool oneByOne = (conv.transposed || !allEqual(conv.dilation, 1)) && !allEqual(conv.window, 1);
-  return oneByOne && conv.dims < 3 && conv.outputChannels / conv.groups < kLeastOutputsToGather;
+  return oneByOne && conv.dims < 3 && conv.outputChannels / conv.groups < kMinOutputsToGather;
 }
 
 }  // namespace jitquant

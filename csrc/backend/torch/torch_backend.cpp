@@ -126,7 +126,7 @@ void TorchBackend::lowerPlacement(Program& program, const Layers& layers, const 
   for (Method& method : program.methods) {
     Graph& graph = *method.graph;
     if (placement.contains(&graph))
-      lowerGraph(graph, placement.at(&graph), {statics, packings, checks[&graph]});
+      lowerGraph(graph, placement.at(&graph), {statics, packings, checks[&graph], engine_});
     privatizeWrites(graph);
   }
   // Without a kernel the result can be exported, which the tuned branches on data would prevent.
