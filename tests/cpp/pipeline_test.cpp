@@ -106,7 +106,7 @@ TEST(Histogram, ARareOutlierIsClippedIfThatLowersTheError) {
   at::manual_seed(0);
   const at::Tensor values = at::rand({1 << 22});
   values[0] = 4;
-  EXPECT_LT(histogramOf(values).bestGrid().scale, 2.0 / 255);
+  EXPECT_LT(histogramOf(values).bestQParams().scale, 2.0 / 255);
 }
 
 TEST(Rounding, NoTwoWeightsOfARowCanSaturateASum) {

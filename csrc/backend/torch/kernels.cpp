@@ -35,9 +35,9 @@ def f(a: Tensor, b: Tensor) -> Tuple[Tensor, Tensor]:
 
 // Whether the nearby ops that made a tensor show that it has two dimensions or more.
 bool isSurelyBatched(Value* tensor) {
-  constexpr size_t kMostVisited = 32;
+  constexpr size_t kMaxVisited = 32;
   std::vector<Node*> makers{tensor->node()};
-  for (size_t i = 0; i < std::min(makers.size(), kMostVisited); ++i) {
+  for (size_t i = 0; i < std::min(makers.size(), kMaxVisited); ++i) {
     Node* node = makers[i];
     if (isAnyOf(node, {"aten::view", "aten::reshape"})) {
       Node* sizes = node->input(1)->node();

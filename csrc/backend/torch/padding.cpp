@@ -84,8 +84,8 @@ bool growWindow(Node* node, Value* input, const Conv& conv, const std::vector<Ma
 // One more row or column in the window evens out one-sided padding. On the few channels of an image,
 // that costs less than a padded copy.
 bool evenOutWindow(Node* node, Value* input, Conv conv, const std::vector<Margin>& margins) {
-  constexpr int64_t kMostChannels = 4;
-  if (conv.groups != 1 || conv.inputChannels > kMostChannels) return false;
+  constexpr int64_t kMaxChannels = 4;
+  if (conv.groups != 1 || conv.inputChannels > kMaxChannels) return false;
   std::vector<Margin> zeros;
   for (int64_t d = 0; d < conv.dims; ++d) {
     conv.padding[d] = std::max(margins[d].before, margins[d].after);
