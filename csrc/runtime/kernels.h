@@ -236,6 +236,25 @@ struct AttentionParams {
   float scale = 1, fill = 0;
 };
 
+// The keys that one task of the decode kernel reads. With fewer, its streams are too short for the CPU's
+// prefetcher.
+constexpr int64_t kDecodeChunk = 512;
+
+struct PastHead {
+  const float *keys, *values;
+};
+
+struct DecodeParams {
+  AttentionParams attention;
+  int64_t groupSize = 1;      // of neighbouring heads with the same keys and values
+  float* partials = nullptr;  // [heads][queries][chunks][2 + valueWidth], if there is more than one chunk
+  // For each head, where its first `pastLength` keys and values lie. They are copied to their place in the
+  // head.
+  const PastHead* past = nullptr;
+  int64_t pastLength = 0, pastKeyStride = 0, pastValueStride = 0;
+  bool bypassesCaches = false;  // with non-temporal stores; each row of a head must be whole cache lines
+};
+
 // One row of RoPE: x * cos + cat(-x[half:], x[:half]) * sin.
 struct RopeRow {
   const float *input, *cosines, *sines;
@@ -280,6 +299,7 @@ struct Kernels {
   Kernel<SoftmaxParams> softmax;
   Kernel<ReduceParams> reduce;
   Kernel<AttentionParams> attention;
+  Kernel<DecodeParams> decode, mergeChunks;
   Kernel<RopeParams> rope;
   Kernel<GatesParams> gates;
   Kernel<EmbeddingParams> embedding;

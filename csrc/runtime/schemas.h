@@ -51,6 +51,9 @@ enum class OpKind {
   Pointwise,
   Softmax,
   Reduce,
+  CachedAttention,
+  AppendCache,
+  StackCache,
   Count,
 };
 
@@ -215,6 +218,14 @@ inline const std::vector<Schema>& schemas() {
         {OpKind::Softmax, "softmax", {input("input"), {"int", "dim"}, {"bool", "log"}}, 1, 2},
         {OpKind::Reduce, "reduce", {input("input"), {"int", "kind"}, {"int[]", "dims"}, {"bool", "keepdim"}}, 1, 2}})
       all.push_back(std::move(schema));
+
+    std::vector<Operand> cached{optionalInput("past_key"), optionalInput("past_value"), {"int", "dim"},
+                                {"int", "head_width"}, {"int[]", "order"}, {"bool", "merges_heads"}};
+    for (const Operand& operand : all[static_cast<size_t>(OpKind::AttentionV2)].operands) cached.push_back(operand);
+    all.push_back({OpKind::CachedAttention, "cached_attention", cached, 3, 2});
+    all.push_back({OpKind::AppendCache, "append_cache", {optionalInput("past"), input("input"), {"int", "dim"}}, 1, 2});
+    all.push_back({OpKind::StackCache, "stack_cache",
+                   {optionalInput("earlier"), input("input"), {"int", "axis"}, {"int", "count"}, {"int", "dim"}}, 1, 2});
     // clang-format on
     return all;
   }();

@@ -1,7 +1,6 @@
 // softmax(q @ k.T * scale + biases and mask) @ v: the choice among its kernels.
 #pragma once
 
-#include "runtime/kernels/attention_decode.h"
 #include "runtime/kernels/attention_float.h"
 #include "runtime/kernels/attention_int8.h"
 
@@ -12,8 +11,7 @@ template <typename Int8Gemm>
 struct AttentionSelector {
   static void select(const AttentionParams& params, auto visit) {
     if (params.usesInt8) return visit(Tag<Int8AttentionKernel<Int8Gemm>>());
-    if (params.queries > kLanes / 4) return visit(Tag<FloatAttentionKernel>());
-    visit(Tag<DecodeAttentionKernel>());
+    visit(Tag<FloatAttentionKernel>());
   }
 };
 

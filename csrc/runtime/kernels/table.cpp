@@ -1,5 +1,6 @@
 // All kernels, for one ISA. The build compiles this once for each, and names the table in JITQUANT_KERNELS.
 #include "runtime/kernels/attention.h"
+#include "runtime/kernels/attention_decode.h"
 #include "runtime/kernels/depthwise.h"
 #include "runtime/kernels/elementwise.h"
 #include "runtime/kernels/embedding.h"
@@ -30,6 +31,8 @@ constexpr Kernels tableWith() {
           kernelOf<SoftmaxParams, Only<SoftmaxKernel>>(),
           kernelOf<ReduceParams, Only<ReduceKernel>>(),
           kernelOf<AttentionParams, Attention>(),
+          kernelOf<DecodeParams, Only<DecodeKernel>>(),
+          kernelOf<DecodeParams, Only<MergeChunksKernel>>(),
           kernelOf<RopeParams, Only<RopeKernel>>(),
           kernelOf<GatesParams, Only<GatesKernel>>(),
           kernelOf<EmbeddingParams, Only<EmbeddingKernel>>()};

@@ -1,8 +1,9 @@
+#include "runtime/operators/attention.h"
+
 #include <algorithm>
 #include <cmath>
 #include <numeric>
 
-#include "runtime/operators/calls.h"
 #include "runtime/operators/stacked.h"
 
 namespace jitquant::runtime {
@@ -11,17 +12,19 @@ namespace {
 // With fewer queries or keys, quantizing them costs more than int8 GEMMs save.
 constexpr int64_t kMinInt8Length = 128;
 constexpr int64_t kMaxInt8Width = 1024;
+// With more queries, the kernels that hold them across the lanes are faster.
+constexpr int64_t kMaxDecodeQueries = 8;
 
-// Returns how many query heads share each of these, and widens `heads` by them.
+// Returns how many query heads share each of these, and widens `heads` by them. See `offsetsIn` for its sign.
 int64_t shareHeads(Sizes& heads, const Stacked& shared, const Stacked& query, int64_t repeats) {
   Sizes own = copyOf(shared.outer());
   if (repeats != 1) {
-    check(repeats >= 0 && !own.empty() && !query.outer().empty() && own.back() > 0,
+    check(repeats != INT64_MIN && !own.empty() && !query.outer().empty() && own.back() > 0,
           "grouped heads need a dimension of heads");
     check(repeats != 0 || query.size(-3) % own.back() == 0,
           "the number of key and value heads must divide the number of query heads");
     if (repeats == 0) repeats = query.size(-3) / own.back();
-    own.back() = productOf(std::array{own.back(), repeats});
+    own.back() = productOf(std::array{own.back(), std::abs(repeats)});
   }
   broadcast(heads, own);
   return repeats;
@@ -43,12 +46,61 @@ Tensor allocateAttention(Context& context, Sizes sizes, bool isContiguous) {
   return context.allocate(sizes, denseStrides(sizes, order), DType::Float);
 }
 
+// Puts the heads that read the same keys and values side by side, each with its past if there is any. Returns
+// how many make a group.
+int64_t groupHeads(std::vector<AttentionHead>& heads, std::vector<PastHead>& past) {
+  const auto sourceOf = [](const AttentionHead& head) { return std::pair(head.keys, head.values); };
+  if (!std::ranges::is_sorted(heads, {}, sourceOf)) {
+    std::vector<size_t> order(heads.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::sort(order, {}, [&](size_t i) { return std::pair(sourceOf(heads[i]), i); });
+    const auto before = std::pair(heads, past);
+    for (size_t i = 0; i < heads.size(); ++i) heads[i] = before.first[order[i]];
+    for (size_t i = 0; i < past.size(); ++i) past[i] = before.second[order[i]];
+  }
+  int64_t size = std::ssize(heads);
+  for (int64_t i = 1; i < std::ssize(heads); ++i) {
+    if (sourceOf(heads[i]) != sourceOf(heads[i - 1])) size = std::gcd(size, i);
+  }
+  return size;
+}
+
+// Whether a new cache is so large that the next step will not find it in L2, and its rows are whole lines.
+// On a Zen 4, non-temporal stores then save 5% of a step.
+bool isWorthStreaming(const Tensor& rows) {
+  constexpr int64_t kLineFloats = kCacheLine / sizeof(float), kCachesOfModel = 16;
+  return rows.numel() * bytesOf(rows.dtype) * kCachesOfModel > cacheSizes().l2 &&
+         rows.size(-1) % kLineFloats == 0 && reinterpret_cast<uintptr_t>(rows.data) % kCacheLine == 0;
+}
+
+void decode(Context& context, DecodeParams params) {
+  const AttentionParams& attention = params.attention;
+  const int64_t chunks = ceilDiv(attention.keys, kDecodeChunk);
+  if (chunks > 1)
+    params.partials = context.buffer<float>(
+        productOf(std::array{attention.headCount, attention.queries, chunks, 2 + attention.valueWidth}));
+  runKernel(context.kernels.decode, params, context.threads);
+  if (chunks > 1) runKernel(context.kernels.mergeChunks, params, context.threads);
+}
+
 }  // namespace
 
-Results calls::attention(Context& context, Arguments& arguments) {
-  const Stacked q = Stacked::ofRows(context, arguments.tensor(), 2, "the query"),
-                k = Stacked::ofRows(context, arguments.tensor(), 2, "the key"),
-                v = Stacked::ofRows(context, arguments.tensor(), 2, "the value");
+Tensor attend(Context& context, const Tensor& query, const Tensor& key, const Tensor& value,
+              Arguments& arguments, std::optional<PastRows> past) {
+  // For where the decode kernel cannot do it.
+  const auto copyPast = [&] {
+    if (!past) return;
+    copyElements(past->keys, context.reinterpret(key, copyOf(past->keys.sizes), copyOf(key.strides)));
+    copyElements(past->values, context.reinterpret(value, copyOf(past->values.sizes), copyOf(value.strides)));
+    past.reset();
+  };
+  if (past && (past->keys.stride(-1) != 1 || past->values.stride(-1) != 1 || key.stride(-1) != 1 ||
+               value.stride(-1) != 1 ||
+               !std::ranges::equal(key.sizes.first(key.rank() - 1), value.sizes.first(value.rank() - 1))))
+    copyPast();
+  const Stacked q = Stacked::ofRows(context, query, 2, "the query"),
+                k = Stacked::ofRows(context, key, 2, "the key"),
+                v = Stacked::ofRows(context, value, 2, "the value");
   const OptionalTensor mask = arguments.optionalTensor();
   const auto masking = arguments.choice<Masking>("masking");
   AttentionParams params{.keyWidth = q.size(-1),
@@ -91,7 +143,10 @@ Results calls::attention(Context& context, Arguments& arguments) {
   sizes.insert(sizes.end(), {params.queries, params.valueWidth});
   const Tensor result = allocateAttention(context, std::move(sizes), arguments.flag());
   if (params.keys == 0) std::fill_n(result.as<float>(), result.numel(), 0.F);
-  if (params.keys == 0 || result.numel() == 0) return {result};
+  const bool decodes = params.queries <= kMaxDecodeQueries;
+  if (!decodes || params.isCausal || result.numel() == 0 || key.numel() == 0 || params.keys != k.size(-2))
+    copyPast();
+  if (params.keys == 0 || result.numel() == 0) return result;
   params.outputStride = result.stride(-2);
 
   const Sizes queries = q.offsetsIn(heads), keys = k.offsetsIn(heads, keyRepeats),
@@ -111,8 +166,31 @@ Results calls::attention(Context& context, Arguments& arguments) {
       all[i].terms[term] = tensor.as<uint8_t>() + offsets[i] * bytesOf(tensor.dtype);
   }
   params.heads = all.data(), params.headCount = std::ssize(all);
-  runKernel(context.kernels.attention, params, context.threads);
-  return {result};
+  if (!decodes) {
+    runKernel(context.kernels.attention, params, context.threads);
+    return result;
+  }
+
+  if (params.isCausal) params.keys = std::min(params.keys, params.queries);
+  DecodeParams step{params};
+  std::vector<PastHead> pastHeads;
+  if (past) {
+    const Sizes pastKeys = Stacked{past->keys, 2}.offsetsIn(heads, keyRepeats),
+                pastValues = Stacked{past->values, 2}.offsetsIn(heads, valueRepeats);
+    for (size_t i = 0; i < all.size(); ++i)
+      pastHeads.push_back({past->keys.as<float>() + pastKeys[i], past->values.as<float>() + pastValues[i]});
+    step.past = pastHeads.data(), step.pastLength = past->keys.size(-2);
+    step.pastKeyStride = past->keys.stride(-2), step.pastValueStride = past->values.stride(-2);
+    step.bypassesCaches = isWorthStreaming(key) && isWorthStreaming(value);
+  }
+  step.groupSize = groupHeads(all, pastHeads);
+  decode(context, step);
+  return result;
+}
+
+Results calls::attention(Context& context, Arguments& arguments) {
+  const Tensor query = arguments.tensor(), key = arguments.tensor(), value = arguments.tensor();
+  return {attend(context, query, key, value, arguments)};
 }
 
 }  // namespace jitquant::runtime

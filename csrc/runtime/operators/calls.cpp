@@ -27,6 +27,9 @@ Call* callOf(OpKind kind) {
     case Pointwise: return calls::pointwise;
     case Softmax: return calls::softmax;
     case Reduce: return calls::reduce;
+    case CachedAttention: return calls::cachedAttention;
+    case AppendCache: return calls::appendCache;
+    case StackCache: return calls::stackCache;
     case PackWeight: return calls::packWeight;
     case PackDepthwise: return calls::packDepthwise;
     case ArrangeConv: return calls::arrangeConv;

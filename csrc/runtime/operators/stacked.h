@@ -33,14 +33,17 @@ struct Stacked {
   int64_t size(int64_t dim) const { return -dim > tensor.rank() ? 1 : tensor.size(dim); }
   int64_t step(int64_t dim) const { return size(dim) == 1 ? 0 : tensor.stride(dim); }
 
-  // Each head then stands for `repeats` neighbours.
+  // Each head then stands for `repeats` neighbours. If that is negative, all heads come `-repeats` times in
+  // turn.
   Sizes offsetsIn(SizesView whole, int64_t repeats = 1) const {
     if (repeats == 1) return broadcastOffsets(whole, outer(), tensor.strides);
-    Sizes split = copyOf(whole), own = copyOf(outer());
-    split.back() = own.back();
-    split.push_back(repeats);
-    own.push_back(1);
-    return broadcastOffsets(split, own, tensor.strides);
+    Sizes split = copyOf(whole), own = copyOf(outer()), strides = copyOf(tensor.strides.first(own.size()));
+    const int64_t fromEnd = repeats < 0 ? 1 : 0;
+    split.back() = whole.back() / std::abs(repeats);
+    split.insert(split.end() - fromEnd, std::abs(repeats));
+    own.insert(own.end() - fromEnd, 1);
+    strides.insert(strides.end() - fromEnd, 0);
+    return broadcastOffsets(split, own, strides);
   }
 
   Tensor tensor;

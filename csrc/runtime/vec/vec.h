@@ -111,6 +111,24 @@ inline void store(float* to, Floats x, int64_t count = kLanes) {
   count >= kLanes ? storeInts(to, Ints(x)) : storeBytes(to, Ints(x), 4 * count);
 }
 
+// To an aligned vector, past the caches where the ISA can: the line is then not read first. Other threads see
+// such stores after `finishStreaming`.
+inline void storeStreaming(float* to, Floats x) {
+#if defined(JITQUANT_PORTABLE) || !defined(__AVX2__)
+  store(to, x);
+#elif defined(__AVX512F__)
+  _mm512_stream_ps(to, x);
+#else
+  _mm256_stream_ps(to, x);
+#endif
+}
+
+inline void finishStreaming() {
+#if !defined(JITQUANT_PORTABLE) && defined(__AVX2__)
+  _mm_sfence();
+#endif
+}
+
 inline void store(uint8_t* to, Ints values, int64_t count = kLanes) {
   count >= kLanes ? narrow(to, values) : narrow(to, values, count);
 }
