@@ -51,6 +51,8 @@ enum class OpKind {
   Pointwise,
   Softmax,
   Reduce,
+  Rearrange,
+  Gather,
   CachedAttention,
   AppendCache,
   StackCache,
@@ -216,7 +218,9 @@ inline const std::vector<Schema>& schemas() {
           optionalInput("operand4"), optionalInput("operand5"), {"int[]", "program"}, {"bool", "contiguous"}},
          1, 2},
         {OpKind::Softmax, "softmax", {input("input"), {"int", "dim"}, {"bool", "log"}}, 1, 2},
-        {OpKind::Reduce, "reduce", {input("input"), {"int", "kind"}, {"int[]", "dims"}, {"bool", "keepdim"}}, 1, 2}})
+        {OpKind::Reduce, "reduce", {input("input"), {"int", "kind"}, {"int[]", "dims"}, {"bool", "keepdim"}}, 1, 2},
+        {OpKind::Rearrange, "rearrange", {input("input"), {"int[]", "steps"}}, 1, 2},
+        {OpKind::Gather, "gather", {input("input"), input("index"), {"int", "first"}}, 1, 2}})
       all.push_back(std::move(schema));
 
     std::vector<Operand> cached{optionalInput("past_key"), optionalInput("past_value"), {"int", "dim"},

@@ -63,14 +63,14 @@ TEST(PlaceCatParts, LeavesOutAPartThatTorchReads) {
   EXPECT_EQ(last.offset, 0);
 }
 
-TEST(SkipEmptyPadding, BranchesOnlyOnAmountsThatAreComputed) {
+TEST(SkipIdleCopies, BranchesOnlyOnAmountsThatAreComputed) {
   Imported ir(R"(
   %a : Tensor = linear(%x)
   %amounts : int[] = aten::size(%y)
   %padded : Tensor = aten::constant_pad_nd(%a, %amounts, %zero)
   %again : Tensor = aten::constant_pad_nd(%padded, %ones, %zero)
   return (%again))");
-  EXPECT_EQ(nodesOfKind(ir.run(skipEmptyPadding).graph().script, "prim::If").size(), 1);
+  EXPECT_EQ(nodesOfKind(ir.run(skipIdleCopies).graph().script, "prim::If").size(), 1);
 }
 
 TEST(ProtectResults, CopiesOnlyWhatFollowsAChangedLayout) {
@@ -102,6 +102,71 @@ TEST(RaiseAttention, RegroupsTheScoresOnlyIfTheirMatrixStays) {
   EXPECT_EQ(Imported(body("[2, 2, 4, 3, 3]")).run(raiseAttention).graph().ops<AttentionOp>().size(), 1);
   EXPECT_EQ(Imported(body("[4, 4, 9]")).run(raiseAttention).declined(),
             "attention: a reshape of its scores is not known to keep their rows and columns");
+}
+
+TEST(RaiseRearrangements, TakesARollButNotAPermutationOfHeads) {
+  Imported ir(R"(
+  %a : Tensor = linear(%x)
+  %heads : Tensor = aten::view(%a, %filter_sizes)
+  %moved : Tensor = aten::transpose(%heads, %one, %two)
+  %flat : Tensor = aten::flatten(%moved, %two, %n1)
+  %rolled : Tensor = aten::roll(%flat, %ones, %twos)
+  return (%flat, %rolled))");
+  EXPECT_EQ(ir.run(raiseRearrangements).kinds(), "linear aten::view aten::transpose aten::flatten rearrange");
+}
+
+TEST(RaiseGathers, NarrowsAProductThatNothingElseReads) {
+  const auto body = [](const char* results) {
+    return c10::str(R"(
+  %a : Tensor = linear(%x)
+  %product : Tensor = aten::bmm(%a, %y)
+  %b : Tensor = aten::gather(%product, %n1, %w, %false)
+  return )",
+                    results);
+  };
+  Imported alone(body("(%b)")), shared(body("(%b, %product)"));
+  EXPECT_TRUE(is(alone.run(raiseMatmuls).run(raiseGathers).op<MatmulOp>().matrix->node(), "aten::slice"));
+  EXPECT_EQ(shared.run(raiseMatmuls).run(raiseGathers).kinds(), "linear matmul gather");
+}
+
+TEST(ShareCatQParams, TheLayerAfterACatTakesThoseOfAPartUnlessTheyAreFarOff) {
+  for (const auto& [given, wanted] : {std::pair{0.2F, 0.2F}, std::pair{0.9F, 0.1F}}) {
+    Imported ir(R"(
+  %channels : int = prim::Constant[value=-3]()
+  %own_filter : Tensor = aten::mul(%filter, %two)
+  %a : Tensor = conv(%x)
+  %parts : Tensor[] = prim::ListConstruct(%a)
+  %whole : Tensor = aten::cat(%parts, %channels)
+  %b : Tensor = aten::conv2d(%whole, %own_filter, %none, %ones, %ones, %ones, %one)
+  return (%b))");
+    ConvOp& part = ir.run(fuseEpilogues).run(assignLayouts).run(quantizeEdges).op<ConvOp>(0);
+    part.outputQParams = Builder::before(part.node).constant(at::full({2, 4}, given));
+    Value* read = ir.run(shareCatQParams).op<ConvOp>(1).inputQParams;
+    EXPECT_FLOAT_EQ((*ir.graph().statics.tensor(read))[0][0].item<float>(), wanted);
+  }
+}
+
+TEST(MoveAttentionIntoBranches, GivesEachArmAWholeFormula) {
+  const auto body = [](const char* results) {
+    return c10::str(R"(
+  %a : Tensor = linear(%x)
+  %heads : Tensor = aten::view(%a, %filter_sizes)
+  %scores : Tensor = aten::matmul(%heads, %heads)
+  %either : Tensor = prim::If(%flag)
+    block0():
+      %masked : Tensor = aten::add(%scores, %y, %one)
+      -> (%masked)
+    block1():
+      -> (%scores)
+  %weights : Tensor = aten::softmax(%either, %n1, %none)
+  %b : Tensor = aten::matmul(%weights, %heads)
+  return )",
+                    results);
+  };
+  for (const auto& [results, count] : {std::pair{"(%b)", 2}, std::pair{"(%b, %scores)", 0}}) {
+    Imported ir(body(results));
+    EXPECT_EQ(ir.run(moveAttentionIntoBranches).run(raiseAttention).graph().ops<AttentionOp>().size(), count);
+  }
 }
 
 }  // namespace

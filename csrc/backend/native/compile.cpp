@@ -21,9 +21,11 @@ struct Pass {
 
 constexpr std::array kPasses{
     Pass{"raiseNorms", raiseNorms, true},
+    Pass{"moveAttentionIntoBranches", moveAttentionIntoBranches, true},
     Pass{"raiseAttention", raiseAttention, true},
     Pass{"raiseRope", raiseRope, true},
     Pass{"raiseMatmuls", raiseMatmuls, true},
+    Pass{"raiseGathers", raiseGathers, true},
     Pass{"skipContiguous", skipContiguous},
     Pass{"fusePadding", fusePadding},
     Pass{"fuseChannelScaling", fuseChannelScaling},
@@ -35,10 +37,13 @@ constexpr std::array kPasses{
     Pass{"fusePrograms", fusePrograms, true},
     Pass{"fuseEpilogues", fuseEpilogues, true},  // a program's result may be the part of a cat
     Pass{"raiseReductions", raiseReductions, true},
+    Pass{"skipContiguous", skipContiguous, true},
+    Pass{"raiseRearrangements", raiseRearrangements, true},
     Pass{"assignLayouts", assignLayouts},
     Pass{"quantizeEdges", quantizeEdges},
+    Pass{"shareCatQParams", shareCatQParams, true},
     Pass{"placeCatParts", placeCatParts, true},
-    Pass{"skipEmptyPadding", skipEmptyPadding, true},
+    Pass{"skipIdleCopies", skipIdleCopies, true},
 };
 
 void runPasses(NativeGraph& graph, bool isTuned) {

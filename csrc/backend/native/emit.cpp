@@ -101,6 +101,10 @@ class CallArguments {
         return of(static_cast<const SoftmaxOp&>(op_));
       case OpKind::Reduce:
         return of(static_cast<const ReduceOp&>(op_));
+      case OpKind::Rearrange:
+        return of(static_cast<const RearrangeOp&>(op_));
+      case OpKind::Gather:
+        return of(static_cast<const GatherOp&>(op_));
       default:
         throw std::logic_error(
             c10::str("internal assert: ", op_.schema().name, " is no op of the native graph"));
@@ -230,6 +234,10 @@ class CallArguments {
   Arguments of(const SoftmaxOp& op) { return {op.input.get(), op.dim, op.takesLog}; }
 
   Arguments of(const ReduceOp& op) { return {op.input.get(), codeOf(op.mode), op.dims, op.keepsDims}; }
+
+  Arguments of(const RearrangeOp& op) { return {op.input.get(), op.steps.get()}; }
+
+  Arguments of(const GatherOp& op) { return {op.input.get(), op.index.get(), op.first.get()}; }
 
   Arguments of(const AttentionOp& op) {
     return {op.input.get(), op.key.get(),     op.value.get(),    orNone(op.mask),     codeOf(op.masking),

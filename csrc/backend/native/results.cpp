@@ -34,6 +34,8 @@ std::unordered_set<Value*> findChangedLayouts(NativeGraph& graph) {
       Node* user = use.user;
       if (isPlaceholder(user) || hasRule(user, Rule::Metadata) || hasTrait(user, Trait::ForgetsStrides))
         continue;
+      // Only with four or five dimensions does cat follow the layout of its parts.
+      if (hasFamily(user, Family::Concat) && graph.infoOf(user->output()).rank.value_or(4) < 4) continue;
       if (Value* output = branchOutputOf(use)) {
         add(output);
         continue;

@@ -27,6 +27,8 @@ Call* callOf(OpKind kind) {
     case Pointwise: return calls::pointwise;
     case Softmax: return calls::softmax;
     case Reduce: return calls::reduce;
+    case Rearrange: return calls::rearrange;
+    case Gather: return calls::gather;
     case CachedAttention: return calls::cachedAttention;
     case AppendCache: return calls::appendCache;
     case StackCache: return calls::stackCache;

@@ -93,7 +93,7 @@ std::optional<int64_t> NativeGraph::vectorWidth(Value* value) const {
 
 bool NativeGraph::isUnchangedBetween(Value* value, Node* earlier, Node* reader) const {
   if (aliasing.isPinned(value)) return false;
-  if (!aliasing.isWritten(value)) return true;
+  if (!isWritten(value)) return true;
   if (earlier->owningBlock() != reader->owningBlock()) return false;
   for (Node* node = earlier->next(); node != reader; node = node->next()) {
     if (isInPlace(node) || !node->blocks().empty()) return false;
@@ -159,13 +159,19 @@ void NativeGraph::reportDeclines() {
   }
 }
 
-void NativeGraph::replaceUses(Value* old, Value* value) {
+void NativeGraph::inherit(Value* old, Value* value) {
   shapes.copy(old, value);
+  const bool staysUnwritten = !isWritten(old) && !isWritten(value);
   aliasing.inherit(old, value);
+  staysUnwritten ? void(fusedWrites_.insert(value->unique())) : void(fusedWrites_.erase(value->unique()));
   if (hasChangedLayout(old)) noteChangedLayout(value);
   if (isFloat32(old)) noteFloat32(value);
   if (observedLayouts_ && observedLayouts_->contains(old->unique()))
     observedLayouts_->insert(value->unique());
+}
+
+void NativeGraph::replaceUses(Value* old, Value* value) {
+  inherit(old, value);
   old->replaceAllUsesWith(value);
 }
 
@@ -180,7 +186,9 @@ void NativeGraph::creditLayer(Node* node, NativeOp& op) {
 
 void NativeGraph::fuse(Node* node, NativeOp& op) {
   creditLayer(node, op);
+  const bool isWrittenLater = isWritten(node->output()->hasUses() ? node->output() : op.output());
   replace(node->output(), op.output());
+  if (!isWrittenLater) fusedWrites_.insert(op.output()->unique());
 }
 
 void NativeGraph::remove(Node* node) {

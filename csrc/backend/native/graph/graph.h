@@ -85,9 +85,11 @@ class NativeGraph {
   // The length of a static float32 vector.
   std::optional<int64_t> vectorWidth(Value* value) const;
 
-  bool isNeverWritten(const Value* value) const {
-    return !aliasing.isPinned(value) && !aliasing.isWritten(value);
+  // Unlike `aliasing`, these know that a write which was fused into an op is gone.
+  bool isWritten(const Value* value) const {
+    return aliasing.isWritten(value) && !fusedWrites_.contains(value->unique());
   }
+  bool isNeverWritten(const Value* value) const { return !aliasing.isPinned(value) && !isWritten(value); }
   // Whether `reader` may read the value in place of `earlier`, which reads it now.
   bool isUnchangedBetween(Value* value, Node* earlier, Node* reader) const;
   // See observed_layouts.h. The ops that exist at the first question count as setting their own layout.
@@ -116,13 +118,15 @@ class NativeGraph {
 
   // Edits.
 
-  // Points the readers of `old` at `value`, which inherits what is known of it.
+  // What is known of `old` holds for `value` too.
+  void inherit(Value* old, Value* value);
+  // The same, and points the readers of `old` at it.
   void replaceUses(Value* old, Value* value);
   // The same, and removes the node that made `old` if nothing else needs that.
   void replace(Value* old, Value* value);
   // `op` now does the work of the node, and of its layer if it is one.
   void creditLayer(Node* node, NativeOp& op);
-  // The same, and the op's result replaces the node's.
+  // The same, and the op's result replaces the node's. Nothing else may read the op's result.
   void fuse(Node* node, NativeOp& op);
   void remove(Node* node);
   // A quantized layer whose result nothing reads goes too, and is declined.
@@ -143,7 +147,7 @@ class NativeGraph {
   Layer* firstLayer_ = nullptr;
   std::unordered_map<Node*, std::map<std::string, std::string>>
       declines_;  // the last reason for each kind of rewrite
-  std::unordered_set<size_t> float32_, changedLayouts_, differentiated_;  // by Value::unique()
+  std::unordered_set<size_t> float32_, changedLayouts_, differentiated_, fusedWrites_;  // by Value::unique()
   std::optional<std::unordered_set<size_t>> observedLayouts_;
 };
 

@@ -110,6 +110,8 @@ struct EpilogueOp : NativeOp {
 
   int64_t spatialDims = 0;
   int64_t knownChannels = 0;  // of its result, as channelsOf has found them
+  mutable std::optional<at::Tensor>
+      calibratedRange;  // of its result, once calibratedOutputQParams has looked
 
   Activation activation;
   runtime::Combine combine = runtime::Combine::None;
@@ -266,6 +268,19 @@ struct ReduceOp : AnyLayoutOp {
   runtime::Reduction mode = runtime::Reduction::Sum;
   std::vector<int64_t> dims;
   bool keepsDims = false;
+};
+
+struct RearrangeOp : NativeOp {
+  RearrangeOp() : NativeOp(OpKind::Rearrange) {}
+
+  Port steps{this, Role::Attribute};  // see runtime/rearrangement.h
+};
+
+// Along the last dimension, by `index - first`.
+struct GatherOp : NativeOp {
+  GatherOp() : NativeOp(OpKind::Gather) {}
+
+  Port index{this, Role::Input}, first{this, Role::Attribute};
 };
 
 struct NormOp : EpilogueOp {

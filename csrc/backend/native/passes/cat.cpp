@@ -51,13 +51,31 @@ Match<FoundCat> matchCat(Node* node, NativeGraph& graph) {
   return FoundCat{dims, static_cast<int64_t>(*dim), dim != 1 || hasBatch};
 }
 
+// The parts, where all the pieces of one split, in their order, count as the tensor that was split.
+std::vector<Value*> mergeSplits(c10::ArrayRef<Value*> parts, int64_t dims, NativeGraph& graph) {
+  std::vector<Value*> merged;
+  while (!parts.empty()) {
+    Node* unpack = parts[0]->node();
+    const auto pieces = unpack->outputs();
+    const auto view = unpack->kind() == prim::ListUnpack ? channelViewOf(parts[0], graph) : std::nullopt;
+    Value* whole = view && view->count > 0 ? unpack->input()->node()->input(0) : nullptr;
+    const bool isWhole = whole && pieces.size() <= parts.size() && parts.slice(0, pieces.size()) == pieces &&
+                         graph.isNeverWritten(whole) && channelsOf(whole, dims, graph) > view->count;
+    merged.push_back(isWhole ? whole : parts[0]);
+    parts = parts.slice(isWhole ? pieces.size() : 1);
+  }
+  return merged;
+}
+
 }  // namespace
 
 EpilogueOp* raiseCat(Node* node, NativeGraph& graph) {
   const auto found = graph.accept(matchCat(node, graph), node, "cat");
   if (!found) return nullptr;
   CatOp& op = graph.insert<CatOp>(node);
-  for (Value* part : node->input(0)->node()->inputs()) op.parts.emplace_back(&op, Role::Input) = part;
+  const auto parts = node->input(0)->node()->inputs();
+  for (Value* part : found->joinsChannels ? mergeSplits(parts, found->spatialDims, graph) : parts.vec())
+    op.parts.emplace_back(&op, Role::Input) = part;
   op.spatialDims = found->spatialDims;
   op.dim = found->dim;
   op.joinsChannels = found->joinsChannels;

@@ -21,8 +21,9 @@ bool likelyMovesChannelsLast(Node* node, int64_t dims, StaticValues& statics) {
 
 bool suitsNhwc(const ChannelUse& use, NativeGraph& graph) {
   Node* user = use.use.user;
-  // These follow the memory order of their input.
-  const bool takesAnyOrder = graph.opAt<PointwiseOp>(user) || graph.opAt<ReduceOp>(user);
+  // These are as fast in any order.
+  const bool takesAnyOrder =
+      graph.opAt<PointwiseOp>(user) || graph.opAt<ReduceOp>(user) || graph.opAt<RearrangeOp>(user);
   return use.reader || use.view.dimsAfter == 0 || takesAnyOrder ||
          likelyMovesChannelsLast(user, use.view.dimsAfter, graph.statics);
 }

@@ -9,8 +9,7 @@ namespace {
 constexpr size_t kMaxReadersOfNorm = 3;
 
 Match<std::vector<LinearOp*>> matchLinearReaders(const NormOp& norm, NativeGraph& graph) {
-  const std::vector<Use> uses =
-      graph.aliasing.isWritten(norm.input) ? norm.output()->uses() : dataUses(norm.output());
+  const std::vector<Use> uses = graph.isWritten(norm.input) ? norm.output()->uses() : dataUses(norm.output());
   std::vector<LinearOp*> readers;
   for (const Use& use : uses) {
     auto* linear = graph.opAt<LinearOp>(use.user);

@@ -1,5 +1,7 @@
 #include "backend/native/passes/output_qparams.h"
 
+#include "backend/native/graph/channel_views.h"
+
 namespace jitquant::native {
 namespace {
 
@@ -11,6 +13,8 @@ at::Tensor rangeAfter(const Activation& activation, const at::Tensor& range) {
       return range;
     case Clamp:
       return range.clamp(activation.alpha, activation.beta);
+    case LeakyRelu:
+      return activation.alpha >= 0 ? at::leaky_relu(range, activation.alpha) : at::Tensor();
     case Silu:
       return range.clamp_min(-0.279);
     case Gelu:
@@ -25,11 +29,35 @@ at::Tensor rangeAfter(const Activation& activation, const at::Tensor& range) {
   }
 }
 
+// [2, channels]: the lowest and highest values. An op that only moves values stays within those of its
+// inputs.
+at::Tensor calibratedRangeOf(const EpilogueOp& op, NativeGraph& graph) {
+  if (op.calibratedRange) return *op.calibratedRange;
+  const auto rangeOf = [&](Value* input) {
+    const auto view = channelViewOf(input, graph);
+    const at::Tensor whole =
+        view && view->dimsAfter == op.spatialDims ? calibratedRangeOf(*view->producer, graph) : at::Tensor();
+    return whole.defined() && view->count > 0 ? whole.narrow(1, view->first, view->count) : whole;
+  };
+  const auto* resampling = dynamic_cast<const ResamplingOp*>(&op);
+  at::Tensor range;
+  if (const auto* gemm = dynamic_cast<const GemmOp*>(&op)) {
+    range = gemm->outputRange;
+  } else if (resampling && resampling->onlySelects()) {
+    range = rangeOf(op.input);
+  } else if (const auto* cat = dynamic_cast<const CatOp*>(&op); cat && cat->joinsChannels) {
+    std::vector<at::Tensor> parts;
+    for (const Port& part : cat->parts) parts.push_back(rangeOf(part));
+    if (std::ranges::all_of(parts, &at::Tensor::defined)) range = at::cat(parts, 1);
+  }
+  const bool isKnown = range.defined() && !op.other && op.program.empty();
+  return op.calibratedRange.emplace(isKnown ? rangeAfter(op.activation, range) : at::Tensor());
+}
+
 }  // namespace
 
-at::Tensor calibratedOutputQParams(const GemmOp& op) {
-  if (!op.outputRange.defined() || op.other || !op.program.empty()) return {};
-  const at::Tensor range = rangeAfter(op.activation, op.outputRange);
+at::Tensor calibratedOutputQParams(const EpilogueOp& op, NativeGraph& graph) {
+  const at::Tensor range = calibratedRangeOf(op, graph);
   if (!range.defined()) return {};
   const at::Tensor low = range[0].clamp_max(0),
                    scales = ((range[1].clamp_min(0) - low) / UInt8QParams::kQMax).clamp_min(1e-12);

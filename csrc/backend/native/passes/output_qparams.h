@@ -5,8 +5,8 @@
 
 namespace jitquant::native {
 
-// [2, channels], from the calibrated range of a layer's result and its activation. Undefined if there is no
-// such range.
-at::Tensor calibratedOutputQParams(const GemmOp& op);
+// [2, channels], from the calibrated range of the layers that make the op's values, and their activations.
+// Undefined if there is no such range.
+at::Tensor calibratedOutputQParams(const EpilogueOp& op, NativeGraph& graph);
 
 }  // namespace jitquant::native

@@ -10,12 +10,16 @@ namespace jitquant::native {
 
 // layer_norm, rms_norm and x * rsqrt(mean(x * x) + eps).
 void raiseNorms(NativeGraph& graph);
+// Attention whose scores pass through a branch becomes one formula in each arm.
+void moveAttentionIntoBranches(NativeGraph& graph);
 // scaled_dot_product_attention and softmax(q @ k.T * scale + mask) @ v. Repeated key heads are not copied.
 void raiseAttention(NativeGraph& graph);
 // x * cos + cat(-x[half:], x[:half]) * sin
 void raiseRope(NativeGraph& graph);
 // Any other product of two activations.
 void raiseMatmuls(NativeGraph& graph);
+// A gather along the last dimension. A product before it computes only the columns that it may pick.
+void raiseGathers(NativeGraph& graph);
 // Ops that take any strides read the input of a `contiguous`.
 void skipContiguous(NativeGraph& graph);
 
@@ -38,6 +42,8 @@ void raisePointwise(NativeGraph& graph);
 void fusePrograms(NativeGraph& graph);
 // Softmax, sums, means and extremes.
 void raiseReductions(NativeGraph& graph);
+// A chain of reshapes, permutations and rolls becomes one copy.
+void raiseRearrangements(NativeGraph& graph);
 
 // The patterns of fuseEpilogues. Each returns the op that now does the node's work, or null.
 
@@ -60,10 +66,12 @@ void fuseActivation(EpilogueOp& op, NativeGraph& graph);
 void assignLayouts(NativeGraph& graph);
 // A result that only native ops read is requantized by its producer, if there are qparams for it.
 void quantizeEdges(NativeGraph& graph);
+// The layers after a cat take the qparams that its parts have.
+void shareCatQParams(NativeGraph& graph);
 // Ops write straight into the result of the cat that reads them.
 void placeCatParts(NativeGraph& graph);
 
-// Last, as it adds branches: padding by computed amounts is passed over if they are all zero.
-void skipEmptyPadding(NativeGraph& graph);
+// Last, as it adds branches: a pad or a repeat by computed amounts is passed over if it changes nothing.
+void skipIdleCopies(NativeGraph& graph);
 
 }  // namespace jitquant::native

@@ -182,6 +182,7 @@ void specialize(EpilogueOp& op) {
 void takeOver(EpilogueOp& op, PointwiseOp& pointwise, Value* result, NativeGraph& graph) {
   specialize(op);
   std::ranges::copy(std::exchange(pointwise.fusedLayers, {}), std::back_inserter(op.fusedLayers));
+  if (result == op.output()) return graph.fuse(pointwise.node, op);
   graph.aliasing.inherit(pointwise.output(), op.output());
   graph.replace(pointwise.output(), result);
 }

@@ -1,6 +1,6 @@
 // Decides which tensors between two native ops are uint8. No other pass makes one. The qparams come from, in
-// this order: the static layers that read the tensor; a sole reader that only moves values; its own range.
-// Where the tensor is split by its channels, each part has its own answer.
+// this order: the static layers that read the tensor; a reader that only moves values; its own range.
+// Where the tensor is split by its channels, each range of them has its own answer.
 #include "backend/native/graph/channel_views.h"
 #include "backend/native/passes/common.h"
 #include "backend/native/passes/output_qparams.h"
@@ -9,10 +9,11 @@
 namespace jitquant::native {
 namespace {
 
-// [2, channels]: all of `table`, or `count` of its columns from `first` on.
+// The producer's channel c has column `c + shift` of the table.
 struct EdgeQParams {
   Operand table;
-  int64_t first = 0, count = 0;
+  int64_t shift = 0;
+  bool isWider = false;  // than the tensor, as that of a cat is
 };
 
 using ChannelUses = std::vector<ChannelUse>;
@@ -42,17 +43,18 @@ bool takesUInt8(const ChannelUse& use) {
   return hasQParams && toleratesRounding(use.reader->program.code);
 }
 
-Match<EdgeQParams> qparamsOfLayers(const EpilogueOp& producer, const std::vector<GemmOp*>& layers,
-                                   NativeGraph& graph) {
+Match<EdgeQParams> qparamsOfLayers(const EpilogueOp& producer, const ChannelUses& uses, NativeGraph& graph) {
+  const auto keyOf = [&](const ChannelUse& use) {
+    return std::pair(graph.statics.identity(layerReading(use)->inputQParams), use.view.first);
+  };
   bool isCalibratedHere = false;
-  for (const GemmOp* layer : layers) {
-    if (graph.statics.identity(layer->inputQParams) != graph.statics.identity(layers[0]->inputQParams))
-      return Declined{"the layers that read it have different qparams"};
-    isCalibratedHere |= layer->node->owningBlock() == producer.node->owningBlock();
+  for (const ChannelUse& use : uses) {
+    if (keyOf(use) != keyOf(uses[0])) return Declined{"the layers that read it have different qparams"};
+    isCalibratedHere |= use.reader->node->owningBlock() == producer.node->owningBlock();
   }
   // A reader in a branch has seen only some of the values, or none.
   if (!isCalibratedHere) return Declined{"it is read only in a branch or a loop"};
-  return EdgeQParams{layers.back()->inputQParams.get()};
+  return EdgeQParams{layerReading(uses[0])->inputQParams.get(), -uses[0].view.first};
 }
 
 // A reader that only moves values loses nothing if they have its result's qparams already.
@@ -61,45 +63,47 @@ std::optional<EdgeQParams> qparamsThrough(const ChannelUse& use, NativeGraph& gr
   if (!op.outputQParams || !op.hasEmptyEpilogue()) return std::nullopt;
   if (const auto* resampling = dynamic_cast<const ResamplingOp*>(&op);
       resampling && resampling->onlySelects())
-    return EdgeQParams{op.outputQParams.get()};
+    return EdgeQParams{op.outputQParams.get(), -use.view.first};
   const auto* cat = dynamic_cast<const CatOp*>(&op);
   if (!cat || !cat->joinsChannels) return std::nullopt;
-  EdgeQParams slice{op.outputQParams.get()};
+  EdgeQParams slice{op.outputQParams.get(), 0, true};
   int64_t total = 0;
   for (const Port& part : cat->parts) {
     const int64_t channels = channelsOf(part, op.spatialDims, graph);
     if (channels == 0) return std::nullopt;
-    if (&part == use.port) slice.first = total, slice.count = channels;
+    if (&part == use.port) slice.shift = total - use.view.first;
     total += channels;
   }
   return total == op.outputQParamChannels ? std::optional(slice) : std::nullopt;
 }
 
-// For the uses of one range of channels.
+// For the uses that read one range of channels.
 Match<EdgeQParams> matchPart(const EpilogueOp& producer, const ChannelUses& uses, NativeGraph& graph) {
-  std::vector<GemmOp*> layers;
-  for (const ChannelUse& use : uses) {
-    if (GemmOp* layer = layerReading(use)) layers.push_back(layer);
-  }
+  ChannelUses layers;
+  std::ranges::copy_if(uses, std::back_inserter(layers), layerReading);
   if (!layers.empty()) return qparamsOfLayers(producer, layers, graph);
-  const auto isHere = [&](const ChannelUse& use) {
-    return use.reader->node->owningBlock() == producer.node->owningBlock();
-  };
-  if (const auto through =
-          uses.size() == 1 && isHere(uses[0]) ? qparamsThrough(uses[0], graph) : std::nullopt)
-    return *through;
+  for (const ChannelUse& use : uses) {
+    // A cat has seen all the values, but a maximum none of the lowest, which other readers may need.
+    const bool suitsAll = use.reader->node->owningBlock() == producer.node->owningBlock() &&
+                          (uses.size() == 1 || use.reader->kind == OpKind::Cat);
+    if (const auto through = suitsAll ? qparamsThrough(use, graph) : std::nullopt) return *through;
+  }
   // One more rounding pays if it spares several readers their floats. For one reader, such as the sum after a
   // shortcut, it is taken only if that reader's result is rounded as coarsely.
-  const auto* gemm = dynamic_cast<const GemmOp*>(&producer);
-  const at::Tensor own = gemm && (uses.size() > 1 || uses[0].reader->outputQParams)
-                             ? calibratedOutputQParams(*gemm)
+  const at::Tensor own = uses.size() != 1 || uses[0].reader->outputQParams
+                             ? calibratedOutputQParams(producer, graph)
                              : at::Tensor();
   if (!own.defined()) return {};
-  return EdgeQParams{own, uses[0].view.first, uses[0].view.count};
+  return EdgeQParams{own};
 }
 
 struct FoundEdge {
-  std::vector<EdgeQParams> parts;
+  struct Part {
+    EdgeQParams qparams;
+    int64_t first, count;  // of the channels; with a count of 0, all of the table
+  };
+
+  std::vector<Part> parts;
   int64_t channels;  // 0 if that is not known
 };
 
@@ -114,21 +118,26 @@ Match<FoundEdge> matchEdge(EpilogueOp& producer, NativeGraph& graph) {
     return decline({"it is also returned, or read in float"});
   if (producer.spatialDims > 0 && producer.outputLayout != Layout::NHWC) return {};
 
-  std::map<std::pair<int64_t, int64_t>, ChannelUses> byRange;
-  for (const ChannelUse& use : uses) byRange[{use.view.first, use.view.count}].push_back(use);
   FoundEdge edge{{}, channelsOf(producer.output(), producer.spatialDims, graph)};
-  int64_t covered = 0;
-  for (const auto& [range, own] : byRange) {
-    if (range.first != covered || (range.second == 0 && byRange.size() > 1))
-      return decline({"its channels are read in slices that overlap"});
-    covered += range.second;
-    const Match<EdgeQParams> part = matchPart(producer, own, graph);
-    if (!part.found) return part.reason ? Declined{*part.reason} : Match<FoundEdge>();
-    edge.parts.push_back(*part.found);
+  std::set<int64_t> ends{edge.channels};
+  for (const ChannelUse& use : uses) {
+    if (use.view.count == 0) continue;
+    if (edge.channels == 0) return {};
+    ends.insert(use.view.first + use.view.count);
+    if (use.view.first > 0) ends.insert(use.view.first);
   }
-  if (covered != 0 && covered != edge.channels) return decline({"some of its channels are not read"});
+  for (int64_t first = 0; const int64_t end : ends) {
+    ChannelUses readers;
+    std::ranges::copy_if(uses, std::back_inserter(readers), [&](const ChannelUse& use) {
+      return use.view.count == 0 || (use.view.first <= first && first < use.view.first + use.view.count);
+    });
+    const Match<EdgeQParams> part = matchPart(producer, readers, graph);
+    if (!part.found) return part.reason ? Declined{*part.reason} : Match<FoundEdge>();
+    edge.parts.push_back({*part.found, first, ends.size() > 1 || part.found->isWider ? end - first : 0});
+    first = end;
+  }
   // A reader may know the number where the producer does not.
-  for (const ChannelUse& use : covered == 0 && edge.channels == 0 ? uses : ChannelUses()) {
+  for (const ChannelUse& use : edge.channels == 0 ? uses : ChannelUses()) {
     if (const GemmOp* layer = layerReading(use)) edge.channels = layer->geometry.inputChannels;
     if (uses.size() == 1 && dynamic_cast<const ResamplingOp*>(use.reader))
       edge.channels = use.reader->outputQParamChannels;
@@ -146,8 +155,10 @@ void quantizeEdges(NativeGraph& graph) {
     if (!edge) continue;
     Builder builder = Builder::before(op->node);
     std::vector<Value*> tables;
-    for (const auto& [table, first, count] : edge->parts)
-      tables.push_back(insertQParamSlice(builder.reuse(materialize(table, builder)), first, count, builder));
+    for (const auto& [qparams, first, count] : edge->parts) {
+      Value* table = builder.reuse(materialize(qparams.table, builder));
+      tables.push_back(insertQParamSlice(table, first + qparams.shift, count, builder));
+    }
     op->outputQParams =
         tables.size() == 1
             ? tables[0]

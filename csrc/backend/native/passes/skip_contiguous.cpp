@@ -12,24 +12,28 @@ void readBeforeCopies(Port& port, Node* reader, NativeGraph& graph) {
     port = copy->input(0);
 }
 
-bool isReadOnlyByReshapes(Node* copy, NativeGraph& graph) {
-  const auto reshapes = [&](const Use& use) {
+bool isNeedless(Node* copy, NativeGraph& graph) {
+  const auto takesAnyStrides = [&](const Use& use) {
     Node* user = use.user;
-    return isAnyOf(user, {"aten::view", "aten::reshape"}) &&
+    if (graph.opAt<EpilogueOp>(user)) return true;
+    return isAnyOf(user, {"aten::view", "aten::reshape", "aten::flatten"}) &&
            !user->schema().overload_name().starts_with("dtype") && graph.isNeverWritten(user->output()) &&
            !graph.aliasing.isStored(user->output());
   };
   return graph.isNeverWritten(copy->input(0)) && graph.isNeverWritten(copy->output()) &&
          !graph.aliasing.isReturned(copy->output()) && !graph.isLayoutObserved(copy->output()) &&
-         !graph.statics.isStatic(copy->output()) && std::ranges::all_of(dataUses(copy->output()), reshapes);
+         !graph.statics.isStatic(copy->output()) &&
+         std::ranges::all_of(dataUses(copy->output()), takesAnyStrides);
 }
 
 }  // namespace
 
 void skipContiguous(NativeGraph& graph) {
   for (Node* node : allNodes(graph.script)) {
-    if (!is(node, "aten::contiguous") || !isReadOnlyByReshapes(node, graph)) continue;
-    for (const Use& use : dataUses(node->output())) graph.noteChangedLayout(use.user->output());
+    if (!is(node, "aten::contiguous") || !isNeedless(node, graph)) continue;
+    for (const Use& use : dataUses(node->output())) {
+      if (!isPlaceholder(use.user)) graph.noteChangedLayout(use.user->output());
+    }
     graph.replace(node->output(), node->input(0));
   }
   for (MatmulOp* op : graph.ops<MatmulOp>()) {
