@@ -70,7 +70,9 @@ class Imported {
   std::string declined() {
     graph_->reportDeclines();
     std::string text;
-    for (const Layer& layer : layers_) text += layer.notFused;
+    for (const Layer& layer : layers_) {
+      if (text.find(layer.notFused) == std::string::npos) text += layer.notFused;
+    }
     return text;
   }
 

@@ -40,7 +40,10 @@ void forwardShape(const NormOp& norm, NativeGraph& graph) {
 void fuseNormIntoLinear(NativeGraph& graph) {
   for (NormOp* norm : graph.ops<NormOp>()) {
     forwardShape(*norm, graph);
-    Node* reader = norm->output()->hasUses() ? norm->output()->uses()[0].user : norm->node;
+    Node* reader = norm->node;
+    for (const Use& use : norm->output()->uses()) {
+      if (graph.opAt<LinearOp>(use.user)) reader = use.user;
+    }
     const auto readers = graph.accept(matchLinearReaders(*norm, graph), reader, "norm");
     for (LinearOp* linear : readers.value_or(std::vector<LinearOp*>())) {
       linear->input = norm->input;
