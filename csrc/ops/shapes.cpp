@@ -2,74 +2,27 @@
 
 #include "ir/marks.h"
 #include "ops/conv.h"
-#include "ops/guards.h"
+#include "ops/shape_rules.h"
 #include "ops/table.h"
 #include "ops/traits.h"
 
 namespace jitquant {
 namespace {
 
-bool isNamed(Node* node, std::initializer_list<std::string_view> names) {
-  return node->kind().is_aten() &&
-         std::ranges::count(names, std::string_view(functionalName(node)).substr(6)) > 0;
+// Sizes are followed back through at most this many ops, which keeps the analysis linear.
+constexpr int kMaxSizeSteps = 64;
+
+bool raises(Block* arm) {
+  return std::ranges::any_of(arm->nodes(), [](Node* node) { return node->kind() == prim::RaiseException; });
 }
 
-// The result has the sizes of the first input, and is float32 just if that is.
-bool keepsSizes(Node* node) {
-  return hasTrait(node, Trait::KeepsRank) && !isNamed(node, {"dequantize", "quantize_per_tensor"})
-             ? true
-             : isNamed(node, {"clone", "detach", "neg", "silu", "rms_norm", "group_norm", "batch_norm",
-                              "hardswish"});
-}
-
-bool picksElements(Node* node) {
-  return isNamed(node, {"reshape", "transpose", "permute", "unsqueeze", "squeeze", "flatten", "unflatten",
-                        "expand", "slice", "select", "narrow", "t", "repeat_interleave"}) ||
-         (is(node, "aten::view") && !node->schema().overload_name().starts_with("dtype"));
-}
-
-bool isFunctionOfElement(Node* node) {
-  return hasTrait(node, Trait::Activation) || hasFamily(node, Family::Clamp) ||
-         isNamed(node, {"cos", "sin", "sqrt", "rsqrt", "erf", "exp", "hardsigmoid"});
-}
-
-bool isArithmetic(Node* node) {
-  return isNamed(node, {"add", "sub", "mul", "div", "pow", "addcmul"});
-}
-bool isCast(Node* node) {
-  return isNamed(node, {"to", "softmax"});
-}
-bool isMatrixProduct(Node* node) {
-  return isAnyOf(node, {"aten::matmul", "aten::bmm", "aten::scaled_dot_product_attention"});
-}
-
-// It raises unless its input is float32, and so is its result.
-bool isFloat32Layer(Node* node, StaticValues& statics) {
-  if (!hasRule(node, Rule::Weighted)) return false;
-  const auto weights = weightUses(node);
-  const auto weight = weights.empty() ? std::nullopt : statics.tensor(floatWeight(valueOf(weights[0])));
-  return weight && weight->scalar_type() == at::kFloat;
-}
-
-std::optional<size_t> indexIn(const Extents& extents, std::optional<double> dim, size_t spare = 0) {
-  const auto rank = static_cast<double>(extents.size() + spare);
-  return dim && *dim >= -rank && *dim < rank
-             ? std::optional(static_cast<size_t>(*dim < 0 ? *dim + rank : *dim))
-             : std::nullopt;
-}
-
-Extent productOf(const Extents& extents) {
-  return std::accumulate(extents.begin(), extents.end(), Extent(), std::multiplies());
-}
-
-std::optional<Extent> quotientOf(const Extent& whole, const Extent& part) {
-  if (part.factor == 0 || whole.factor % part.factor != 0 ||
-      !std::ranges::includes(whole.unknowns, part.unknowns))
-    return std::nullopt;
-  Extent rest{whole.factor / part.factor};
-  std::ranges::set_difference(whole.unknowns, part.unknowns,
-                              std::inserter(rest.unknowns, rest.unknowns.end()));
-  return rest;
+// The split, chunk or unbind that made a list, if nothing changes the list.
+Node* splitBehind(Value* list) {
+  Node* split = list->node();
+  const bool isSplit = isAnyOf(split, {"aten::split", "aten::split_with_sizes", "aten::chunk", "aten::unbind",
+                                       "aten::tensor_split", "aten::unsafe_chunk", "aten::unsafe_split"});
+  const auto reads = [](const Use& use) { return hasTrait(use.user, Trait::ReadsList); };
+  return isSplit && isTensor(split->input(0)) && std::ranges::all_of(list->uses(), reads) ? split : nullptr;
 }
 
 }  // namespace
@@ -81,13 +34,30 @@ Extent Extent::operator*(const Extent& other) const {
   return product;
 }
 
+std::optional<Extent> Extent::dividedBy(const Extent& part) const {
+  if (part.factor == 0 || factor % part.factor != 0 || !std::ranges::includes(unknowns, part.unknowns))
+    return std::nullopt;
+  Extent rest{factor / part.factor};
+  std::ranges::set_difference(unknowns, part.unknowns, std::inserter(rest.unknowns, rest.unknowns.end()));
+  return rest;
+}
+
+Extent productOf(const Extents& extents) {
+  return std::accumulate(extents.begin(), extents.end(), Extent(), std::multiplies());
+}
+
 Shapes::Shapes(Graph& graph, StaticValues& statics, const Aliasing& aliasing)
-    : statics_(statics), aliasing_(aliasing) {
+    : statics(statics), aliasing(aliasing) {
   markFloat32Inputs(graph);
   const std::function<void(Block*)> walk = [&](Block* block) {
     for (Node* node : block->nodes()) {
       std::ranges::for_each(node->blocks(), walk);
-      if (!node->outputs().empty() && !statics.isStatic(node->output(0))) visit(node);
+      if (node->kind() == prim::If) {
+        visitBranch(node);
+        visitRankCheck(node);
+      } else if (!node->outputs().empty() && !node->inputs().empty() && !statics.isStatic(node->output(0))) {
+        visit(node);
+      }
     }
   };
   walk(graph.block());
@@ -95,38 +65,44 @@ Shapes::Shapes(Graph& graph, StaticValues& statics, const Aliasing& aliasing)
 
 void Shapes::markFloat32Inputs(Graph& graph) {
   for (Node* layer : allNodes(graph)) {
-    if (!isFloat32Layer(layer, statics_) || opOf(layer)->isLookup()) continue;
-    for (Value* value = layer->input(0);
-         value->node()->owningBlock() == layer->owningBlock() && float32_.insert(value->unique()).second;) {
+    if (!isFloat32Layer(layer, statics) || opOf(layer)->isLookup()) continue;
+    for (Value* value = layer->input(0); value->node()->owningBlock() == layer->owningBlock() &&
+                                         dtypes_.emplace(value->unique(), at::kFloat).second;) {
       Node* node = value->node();
-      if (!keepsSizes(node) && !picksElements(node) && !isMatrixProduct(node) &&
-          !isMarkedChannelScaling(node))
-        break;
+      if (!keepsDtype(node) && !isMarkedChannelScaling(node)) break;
       value = node->input(is(node, "aten::addcmul") ? 1 : 0);
     }
   }
 }
 
-bool Shapes::isFloat32(Value* tensor) {
-  if (!isTensor(tensor) || !statics_.isStatic(tensor)) return float32_.contains(tensor->unique());
-  const auto known = statics_.tensor(tensor);
-  return known && known->scalar_type() == at::kFloat && known->layout() == at::kStrided;
+std::optional<at::ScalarType> Shapes::dtypeOf(Value* tensor) {
+  if (isTensor(tensor) && statics.isStatic(tensor)) {
+    const auto known = statics.tensor(tensor);
+    return known && known->layout() == at::kStrided ? std::optional(known->scalar_type()) : std::nullopt;
+  }
+  const auto found = dtypes_.find(tensor->unique());
+  return found == dtypes_.end() ? std::nullopt : std::optional(found->second);
 }
 
 std::optional<Extents> Shapes::extentsOf(Value* tensor) {
   if (const auto found = extents_.find(tensor->unique()); found != extents_.end()) return found->second;
   if (tensor->type()->isSubtypeOf(*c10::NumberType::get()) || numbers_.contains(tensor->unique()))
     return Extents();
-  const auto known = isTensor(tensor) ? statics_.tensor(tensor) : std::nullopt;
+  const auto known = isTensor(tensor) ? statics.tensor(tensor) : std::nullopt;
   if (!known || known->is_nested()) return std::nullopt;
   Extents extents;
   for (const int64_t size : known->sizes()) extents.push_back({size});
   return extents;
 }
 
+std::optional<int64_t> Shapes::rankOf(Value* tensor) {
+  const auto extents = extentsOf(tensor);
+  return extents ? std::optional(std::ssize(*extents)) : std::nullopt;
+}
+
 std::optional<Extent> Shapes::extentOf(Value* number) {
   if (const auto found = numbers_.find(number->unique()); found != numbers_.end()) return found->second;
-  const auto known = statics_.isLate(number) ? std::nullopt : statics_.get(number);
+  const auto known = statics.isLate(number) ? std::nullopt : statics.get(number);
   const bool isWhole = known && (known->isInt() || (known->isTensor() && known->toTensor().dim() == 0 &&
                                                     known->toTensor().scalar_type() == at::kLong));
   const int64_t value = !isWhole ? -1 : known->isInt() ? known->toInt() : known->toTensor().item<int64_t>();
@@ -134,75 +110,136 @@ std::optional<Extent> Shapes::extentOf(Value* number) {
 }
 
 std::optional<int64_t> Shapes::fromEnd(Value* tensor, Value* dim) {
-  const auto number = statics_.isLate(dim) ? std::nullopt : statics_.number(dim);
-  if (number && *number < 0) return *number;
-  const auto extents = extentsOf(tensor);
-  const auto index = extents ? indexIn(*extents, number) : std::nullopt;
-  return index ? std::optional(static_cast<int64_t>(*index) - std::ssize(*extents)) : std::nullopt;
+  const auto number = statics.isLate(dim) ? std::nullopt : statics.number(dim);
+  if (!number || *number < 0) return number;
+  const auto rank = rankOf(tensor);
+  return rank && *number < static_cast<double>(*rank) ? std::optional(static_cast<int64_t>(*number) - *rank)
+                                                      : std::nullopt;
 }
 
 void Shapes::copy(Value* from, Value* to) {
-  if (isFloat32(from)) float32_.insert(to->unique());
+  if (const auto dtype = dtypeOf(from)) dtypes_[to->unique()] = *dtype;
   if (const auto extents = extentsOf(from)) extents_[to->unique()] = *extents;
 }
 
-void Shapes::visit(Node* node) {
-  if (node->kind() == prim::ListUnpack) return inferParts(node);
-  for (Value* output : node->kind() == prim::If ? node->outputs() : c10::ArrayRef<Value*>()) {
-    Value *first = node->blocks()[0]->outputs()[output->offset()],
-          *second = node->blocks()[1]->outputs()[output->offset()];
-    if (!isTensor(output) || aliasing_.isPinned(output)) continue;
-    if (isFloat32(first) && isFloat32(second)) float32_.insert(output->unique());
-    const Known one = extentsOf(first), other = extentsOf(second);
+Extent Shapes::functionOf(const std::string& name, const Extents& arguments) {
+  return functions_.try_emplace({name, arguments}, unknown()).first->second;
+}
+
+// The operand whose sizes the tensor has, whatever its rank; else null.
+Value* Shapes::sameSizedInput(Value* tensor) {
+  Node* node = tensor->node();
+  if (tensor->offset() != 0) return nullptr;
+  Value* source = keepsSizes(node) ? node->input(0) : nullptr;
+  for (Value* input : broadcasts(node) ? node->inputs() : c10::ArrayRef<Value*>()) {
+    if (!c10::TensorType::get()->isSubtypeOf(*input->type()) || input == source || rankOf(input) == 0)
+      continue;
+    if (source) return nullptr;
+    source = input;
+  }
+  return source && isTensor(source) && !aliasing.isPinned(source) && !aliasing.isPinned(tensor) ? source
+                                                                                                : nullptr;
+}
+
+Extent Shapes::sizeOf(Value* tensor, int64_t dim) {
+  for (int step = 0; step < kMaxSizeSteps; ++step) {
+    if (const auto extents = extentsOf(tensor)) {
+      const int64_t rank = std::ssize(*extents);
+      if (dim >= -rank && dim < rank) return (*extents)[(dim + rank) % rank];
+      break;
+    }
+    if (aliasing.isPinned(tensor)) return unknown();
+    Node* node = tensor->node();
+    Value* source = sameSizedInput(tensor);
+    const auto weight = is(node, "aten::linear") ? extentsOf(node->input(1)) : std::nullopt;
+    if (weight && weight->size() == 2 && dim == -1) return weight->front();
+    if (weight && weight->size() == 2 && dim < 0) source = node->input(0);
+    if (const auto conv = dim < 0 ? convOf(node, statics) : std::nullopt; conv && dim == -conv->dims - 1)
+      return {conv->outputChannels};
+    if (!source) break;
+    tensor = source;
+  }
+  return sizesWithoutRank_.try_emplace({tensor->unique(), dim}, unknown()).first->second;
+}
+
+Extents Shapes::extentsAtRank(Value* tensor, int64_t rank) {
+  if (const auto extents = extentsOf(tensor); extents && std::ssize(*extents) == rank) return *extents;
+  // A linear layer keeps all sizes but the last, by whichever end they are counted.
+  Value* rows = is(tensor->node(), "aten::linear") && rankOf(tensor->node()->input(1)) == 2 &&
+                        !aliasing.isPinned(tensor)
+                    ? tensor->node()->input(0)
+                    : tensor;
+  Extents extents;
+  for (int64_t dim = 0; dim < rank; ++dim) {
+    const Extent fromEnd = sizeOf(tensor, dim - rank);
+    extents.push_back(fromEnd.number() ? fromEnd : sizeOf(dim + 1 < rank ? rows : tensor, dim));
+  }
+  return extents;
+}
+
+void Shapes::visitBranch(Node* branch) {
+  for (Value* output : branch->outputs()) {
+    if (!isTensor(output) || aliasing.isPinned(output)) continue;
+    Value *first = branch->blocks()[raises(branch->blocks()[0]) ? 1 : 0]->outputs()[output->offset()],
+          *second = branch->blocks()[raises(branch->blocks()[1]) ? 0 : 1]->outputs()[output->offset()];
+    if (const auto dtype = dtypeOf(first); dtype && dtype == dtypeOf(second))
+      dtypes_[output->unique()] = *dtype;
+    const auto one = extentsOf(first), other = extentsOf(second);
     if (!one || !other || one->size() != other->size()) continue;
     Extents& either = extents_[output->unique()];
     for (size_t i = 0; i < one->size(); ++i)
       either.push_back((*one)[i] == (*other)[i] ? (*one)[i] : unknown());
   }
-  if (node->inputs().empty() || !node->blocks().empty() || !node->maybeSchema()) return;
+}
+
+// `if x.dim() != 4: raise`, where x is made. Its own `dim` has been visited, and so stays unknown.
+void Shapes::visitRankCheck(Node* branch) {
+  Node* test = branch->input()->node();
+  if (!isAnyOf(test, {"aten::ne", "aten::eq"}) || !is(test->input(0)->node(), "aten::dim") ||
+      !raises(branch->blocks()[is(test, "aten::ne") ? 0 : 1]))
+    return;
+  Value* tensor = test->input(0)->node()->input();
+  const auto rank = extentOf(test->input(1));
+  constexpr int64_t kMaxRank = 64;
+  if (rank && rank->number() && rank->factor <= kMaxRank && !aliasing.isPinned(tensor) &&
+      !extentsOf(tensor) && tensor->node()->owningBlock() == branch->owningBlock())
+    extents_[tensor->unique()] = extentsAtRank(tensor, rank->factor);
+}
+
+void Shapes::visitPart(Value* part, Node* split, int64_t index, std::optional<int64_t> count) {
+  if (const auto dtype = dtypeOf(split->input(0))) dtypes_[part->unique()] = *dtype;
+  if (aliasing.isPinned(part) || aliasing.isPinned(split->input(0))) return;
+  if (auto extents = inferPart(split, index, count, *this)) extents_[part->unique()] = std::move(*extents);
+}
+
+void Shapes::visit(Node* node) {
+  Node* split = node->kind() == prim::ConstantChunk ? node : splitBehind(node->input(0));
+  if (split && (node == split || node->kind() == prim::ListUnpack)) {
+    for (Value* part : node->outputs())
+      visitPart(part, split, static_cast<int64_t>(part->offset()), std::ssize(node->outputs()));
+    return;
+  }
+  if (split && is(node, "aten::__getitem__"))
+    return visitPart(node->output(), split, torch::jit::constant_as<int64_t>(node->input(1)).value_or(-1),
+                     {});
+  if (node->kind() == prim::ListUnpack && is(node->input()->node(), "aten::size")) {  // b, c, h, w = x.shape
+    Value* tensor = node->input()->node()->input(0);
+    if (aliasing.isWritten(node->input()) || aliasing.isPinned(tensor)) return;
+    const Extents extents = extentsAtRank(tensor, std::ssize(node->outputs()));
+    for (Value* size : node->outputs()) numbers_[size->unique()] = extents[size->offset()];
+    return;
+  }
+  if (!node->blocks().empty() || !node->maybeSchema()) return;
   Value* output = node->output(0);
-  if (isTensor(output) && givesFloat32(node)) float32_.insert(output->unique());
+  if (const auto dtype = isTensor(output) ? inferDtype(node, *this) : std::nullopt)
+    dtypes_.emplace(output->unique(), *dtype);
   // A write can change a tensor's sizes too.
-  if (aliasing_.isPinned(output) || aliasing_.isPinned(node->input(0))) return;
-  if (const auto number = aliasing_.isWritten(output) ? std::nullopt : measure(node)) {
+  if (aliasing.isPinned(output)) return;
+  if (const auto number = aliasing.isWritten(output) ? std::nullopt : measure(node)) {
     numbers_[output->unique()] = *number;
-  } else if (auto extents = isTensor(output) ? infer(node) : std::nullopt) {
+  } else if (auto extents = isTensor(output) ? inferExtents(node, *this) : std::nullopt) {
     extents_[output->unique()] = std::move(*extents);
   }
-}
-
-bool Shapes::givesFloat32(Node* node) {
-  if (isFloat32Layer(node, statics_)) return true;
-  if (isCast(node) || is(node, "aten::mean")) {
-    Value* dtype = argument(node, "dtype");
-    if (dtype && !dtype->mustBeNone()) return statics_.number(dtype) == static_cast<int>(at::kFloat);
-    return dtype && isFloat32(node->input(0));
-  }
-  if (is(node, "aten::type_as")) return isFloat32(node->input(1));
-  if (hasFamily(node, Family::Concat)) {
-    Node* list = node->input(0)->node();
-    return list->kind() == prim::ListConstruct && soleUser(list->output()) &&
-           std::ranges::all_of(list->inputs(), [&](Value* part) { return isFloat32(part); });
-  }
-  if (isArithmetic(node) || hasFamily(node, Family::Clamp)) {
-    const auto fits = [&](Value* input) {
-      return !isTensor(input) || isFloat32(input) || statics_.number(input) || extentOf(input);
-    };
-    return std::ranges::all_of(node->inputs(), fits) &&
-           std::ranges::any_of(node->inputs(), [&](Value* input) { return isFloat32(input); });
-  }
-  const bool follows = keepsSizes(node) || picksElements(node) || isFunctionOfElement(node) ||
-                       isMatrixProduct(node) || hasFamily(node, Family::Pool) ||
-                       hasFamily(node, Family::Pad) || hasFamily(node, Family::Upsample);
-  return follows && isFloat32(node->input(0));
-}
-
-Extent Shapes::sizeOf(Value* tensor, int64_t dim) {
-  const Known extents = extentsOf(tensor);
-  if (const auto index = extents ? indexIn(*extents, dim) : std::nullopt) return (*extents)[*index];
-  while (keepsSizes(tensor->node()) && !aliasing_.isPinned(tensor->node()->input(0)))
-    tensor = tensor->node()->input(0);
-  return sizesWithoutRank_.try_emplace({tensor->unique(), dim}, unknown()).first->second;
 }
 
 std::optional<Extent> Shapes::measure(Node* node) {
@@ -212,177 +249,37 @@ std::optional<Extent> Shapes::measure(Node* node) {
   if (dim && dim->isInt() && is(node, "aten::size")) return sizeOf(input, dim->toInt());
   if (dim && dim->isInt() && is(node, "aten::__getitem__") && is(input->node(), "aten::size")) {
     Value* tensor = input->node()->input(0);
-    return aliasing_.isWritten(input) || aliasing_.isPinned(tensor)
+    return aliasing.isWritten(input) || aliasing.isPinned(tensor)
                ? std::nullopt
                : std::optional(sizeOf(tensor, dim->toInt()));
   }
-  if (const Known extents = is(node, "aten::dim") ? extentsOf(input) : std::nullopt)
-    return Extent{std::ssize(*extents)};
+  if (const auto rank = is(node, "aten::dim") ? rankOf(input) : std::nullopt) return Extent{*rank};
   if (isAnyOf(node, {"prim::NumToTensor", "aten::Int"})) return extentOf(input);
-  if (!isAnyOf(node, {"aten::mul", "aten::floordiv", "aten::floor_divide"}) || node->inputs().size() != 2)
+  return measureArithmetic(node);
+}
+
+std::optional<Extent> Shapes::measureArithmetic(Node* node) {
+  const bool adds = isAnyOf(node, {"aten::add", "aten::sub"});
+  const bool divides = isAnyOf(node, {"aten::floordiv", "aten::floor_divide"});
+  if (!adds && !divides && !isAnyOf(node, {"aten::mul", "aten::remainder"})) return std::nullopt;
+  if (node->inputs().size() != 2 &&
+      !(adds && node->inputs().size() == 3 && extentOf(node->input(2)) == Extent()))
     return std::nullopt;
-  const auto first = extentOf(input), second = first ? extentOf(node->input(1)) : std::nullopt;
+  const auto first = extentOf(node->input(0)), second = first ? extentOf(node->input(1)) : std::nullopt;
   if (!second) return std::nullopt;
-  return is(node, "aten::mul") ? *first * *second
-         : second->number()    ? quotientOf(*first, *second)
-                               : std::nullopt;
-}
-
-Shapes::Known Shapes::broadcast(const Known& first, const Known& second) {
-  if (!first || !second) return std::nullopt;
-  if (first->size() < second->size()) return broadcast(second, first);
-  Extents result = *first;
-  for (size_t i = 0; i < second->size(); ++i) {
-    Extent& own = result[result.size() - second->size() + i];
-    const Extent& other = (*second)[i];
-    if (own == other || other == Extent()) continue;
-    own = own == Extent() || other.number() ? other : own.number() ? own : unknown();
-  }
-  return result;
-}
-
-Shapes::Known Shapes::infer(Node* node) {
-  if (hasRule(node, Rule::Weighted)) return inferLayer(node);
-  if (hasFamily(node, Family::Concat)) return inferConcatenated(node);
-  if (picksElements(node) && isNamed(node, {"view", "reshape", "expand"})) return inferResized(node);
-  if (is(node, "aten::arange")) return Extents{unknown()};
-  Known extents = extentsOf(node->input(0));
-  if (!extents) return std::nullopt;
-  if (isArithmetic(node) || hasFamily(node, Family::Clamp) || isNamed(node, {"masked_fill"})) {
-    for (Value* input : node->inputs().slice(1))
-      extents = isTensor(input) ? broadcast(extents, extentsOf(input)) : extents;
-    return extents;
-  }
-  if (keepsSizes(node) || isFunctionOfElement(node) || isCast(node) || is(node, "aten::type_as"))
-    return extents;
-  if (!isMatrixProduct(node)) return inferView(node, *extents);
-
-  const bool attends = is(node, "aten::scaled_dot_product_attention");
-  Known right = extentsOf(node->input(attends ? 2 : 1));
-  if (!right || extents->size() < 2 || right->size() < 2) return std::nullopt;
-  if (attends) {  // its heads may be grouped, and its keys may broadcast too
-    const Known keys = extentsOf(node->input(1));
-    if (!keys || std::max(keys->size(), right->size()) > extents->size()) return std::nullopt;
-    std::generate(extents->begin(), extents->end() - 2, [&] { return unknown(); });
-    extents->back() = right->back();
-    return extents;
-  }
-  extents->back() = right->end()[-2] = Extent();
-  return broadcast(extents, right);
-}
-
-Shapes::Known Shapes::inferLayer(Node* node) {
-  const Op& op = *opOf(node);
-  if (const auto conv = convOf(node, statics_)) {
-    const Known input = extentsOf(node->input(0));
-    if (!input && !conv->batched) return std::nullopt;
-    Extents extents(input ? input->size() : conv->dims + 2);
-    if (std::ssize(extents) <= conv->dims) return std::nullopt;
-    std::ranges::generate(extents, [&] { return unknown(); });
-    extents.end()[-conv->dims - 1] = {conv->outputChannels};
-    return extents;
-  }
-  if (op.family != Family::Linear && op.family != Family::Embedding) return std::nullopt;
-  const bool isLinear = op.family == Family::Linear;
-  const Known weight = extentsOf(floatWeight(node->input(op.weights[0])));
-  Known extents = extentsOf(node->input(isLinear ? 0 : 1));
-  if (!weight || weight->size() != 2 || !extents || (isLinear && extents->empty())) return std::nullopt;
-  if (isLinear) extents->pop_back();
-  extents->push_back((*weight)[isLinear ? 0 : 1]);
-  return extents;
-}
-
-Shapes::Known Shapes::inferView(Node* node, Extents extents) {
-  const auto dimAt = [&](size_t input, size_t spare = 0) {
-    return input < node->inputs().size() && !statics_.isLate(node->input(input))
-               ? indexIn(extents, statics_.number(node->input(input)), spare)
-               : std::nullopt;
-  };
-  if (const auto order = is(node, "aten::permute") ? statics_.ints(node->input(1)) : std::nullopt) {
-    Extents permuted;
-    for (const int64_t dim : *order)
-      permuted.push_back(indexIn(extents, dim) ? extents[*indexIn(extents, dim)] : unknown());
-    return permuted;
-  }
-  const auto dim =
-      picksElements(node) && !isInPlace(node) ? dimAt(1, is(node, "aten::unsqueeze")) : std::nullopt;
-  if (!dim) return std::nullopt;
-  const auto at = extents.begin() + static_cast<int64_t>(*dim);
-  if (is(node, "aten::unsqueeze")) {
-    extents.insert(at, Extent());
-  } else if (is(node, "aten::select")) {
-    extents.erase(at);
-  } else if (isAnyOf(node, {"aten::slice", "aten::narrow"})) {
-    *at = unknown();
-  } else if (const auto other = is(node, "aten::transpose") ? dimAt(2) : std::nullopt) {
-    std::swap(*at, extents[*other]);
-  } else if (const auto last = is(node, "aten::flatten") ? dimAt(2) : std::nullopt; last && *last >= *dim) {
-    const auto end = extents.begin() + static_cast<int64_t>(*last) + 1;
-    *at = productOf({at, end});
-    extents.erase(at + 1, end);
-  } else {
-    return std::nullopt;
-  }
-  return extents;
-}
-
-Shapes::Known Shapes::inferResized(Node* node) {
-  Value* list = node->input(1);
-  std::vector<std::optional<Extent>> sizes;
-  if (const auto numbers = statics_.isLate(list) ? std::nullopt : statics_.ints(list)) {
-    for (const int64_t size : *numbers)
-      sizes.push_back(size >= 0 ? std::optional(Extent{size}) : std::nullopt);
-  } else if (list->node()->kind() == prim::ListConstruct && !aliasing_.isWritten(list)) {
-    for (Value* size : list->node()->inputs()) sizes.push_back(extentOf(size));
-  } else {
-    return std::nullopt;
-  }
-  Extents extents;
-  for (const auto& size : sizes) extents.push_back(size.value_or(Extent()));
-  const Known input = extentsOf(node->input(0));
-  const bool isDetermined =
-      input && !is(node, "aten::expand") && std::ranges::count(sizes, std::optional<Extent>()) == 1;
-  const auto rest = isDetermined ? quotientOf(productOf(*input), productOf(extents)) : std::nullopt;
-  // With a size of zero among the others, any would do, and only -1 raises.
-  const bool isLeftOpen =
-      list->node()->kind() != prim::ListConstruct ||
-      std::ranges::any_of(list->node()->inputs(), [&](Value* size) { return statics_.number(size) == -1; });
-  for (size_t i = 0; i < sizes.size(); ++i) {
-    if (!sizes[i]) extents[i] = rest && isLeftOpen ? *rest : unknown();
-  }
-  return extents;
-}
-
-Shapes::Known Shapes::inferConcatenated(Node* node) {
-  Node* list = node->input(0)->node();
-  for (Value* part : list->kind() == prim::ListConstruct && soleUser(list->output())
-                         ? list->inputs()
-                         : c10::ArrayRef<Value*>()) {
-    Known extents = extentsOf(part);
-    // cat passes over an empty vector, whatever its other parts are.
-    const auto dim =
-        extents && extents->size() > 1 ? indexIn(*extents, statics_.number(node->input(1))) : std::nullopt;
-    if (!dim) continue;
-    (*extents)[*dim] = unknown();
-    return extents;
-  }
-  return std::nullopt;
-}
-
-void Shapes::inferParts(Node* unpack) {
-  Node* split = unpack->input()->node();
-  if (!isAnyOf(split, {"aten::split", "aten::split_with_sizes", "aten::chunk"}) ||
-      !isTensor(split->input(0)) || !soleUser(split->output()))
-    return;
-  const Known whole = extentsOf(split->input(0));
-  const auto dim = whole ? indexIn(*whole, statics_.number(split->input(2))) : std::nullopt;
-  const auto sizes = is(split, "aten::split_with_sizes") ? statics_.ints(split->input(1)) : std::nullopt;
-  for (Value* part : unpack->outputs()) {
-    if (isFloat32(split->input(0))) float32_.insert(part->unique());
-    if (!dim || aliasing_.isPinned(part)) continue;
-    (extents_[part->unique()] = *whole)[*dim] =
-        sizes && part->offset() < sizes->size() ? Extent{(*sizes)[part->offset()]} : unknown();
-  }
+  if (is(node, "aten::mul")) return *first * *second;
+  const bool areNumbers = first->number() && second->number();
+  const int64_t a = first->factor, b = second->factor;
+  if (adds && b == 0) return first;
+  if (is(node, "aten::sub")) return areNumbers && a >= b ? std::optional(Extent{a - b}) : std::nullopt;
+  if (int64_t sum = 0; adds)
+    return areNumbers && !__builtin_add_overflow(a, b, &sum) ? Extent{sum}
+                                                             : functionOf("add", {*first, *second});
+  if (b == 0) return std::nullopt;
+  if (areNumbers) return Extent{divides ? a / b : a % b};
+  if (const auto exact = second->number() ? first->dividedBy(*second) : std::nullopt)
+    return divides ? *exact : Extent{0};
+  return functionOf(divides ? "floordiv" : "remainder", {*first, *second});
 }
 
 }  // namespace jitquant

@@ -1,5 +1,5 @@
 // What is sure about the sizes and dtypes of a graph's tensors, whatever its inputs are, if it does not
-// raise.
+// raise. Nothing is taken from calibration. shape_rules.cpp says what each op does to them.
 #pragma once
 
 #include "analysis/aliasing.h"
@@ -14,18 +14,29 @@ struct Extent {
 
   std::optional<int64_t> number() const { return unknowns.empty() ? std::optional(factor) : std::nullopt; }
   Extent operator*(const Extent& other) const;
+  std::optional<Extent> dividedBy(const Extent& part) const;  // if it is sure to leave no remainder
   auto operator<=>(const Extent&) const = default;
 };
 
 using Extents = std::vector<Extent>;
 
+Extent productOf(const Extents& extents);
+
 class Shapes {
  public:
   Shapes(Graph& graph, StaticValues& statics, const Aliasing& aliasing);
 
-  bool isFloat32(Value* tensor);
+  std::optional<at::ScalarType> dtypeOf(Value* tensor);
+  bool isFloat32(Value* tensor) { return dtypeOf(tensor) == at::kFloat; }
+
+  // Empty if the rank is not proved. A number has no dimensions.
   std::optional<Extents> extentsOf(Value* tensor);
-  // Of an int, or of a tensor that the tracer made of one.
+  std::optional<int64_t> rankOf(Value* tensor);
+  // One size, which may be known although the rank is not.
+  Extent sizeOf(Value* tensor, int64_t dim);
+  // For an op that raises unless the tensor has this rank.
+  Extents extentsAtRank(Value* tensor, int64_t rank);
+  // Of an int that cannot be negative, or of a tensor that the tracer made of one.
   std::optional<Extent> extentOf(Value* number);
 
   // A static dimension of `tensor`, counted from its end, so that the last is -1.
@@ -34,29 +45,30 @@ class Shapes {
   // For a value that takes the place of another.
   void copy(Value* from, Value* to);
 
- private:
-  using Known = std::optional<Extents>;
+  // A size that equals no other.
+  Extent unknown() { return {1, {unknowns_++}}; }
+  // The size that the function called `name` gives for these sizes. It equals itself, and no other.
+  Extent functionOf(const std::string& name, const Extents& arguments);
 
+  StaticValues& statics;
+  const Aliasing& aliasing;
+
+ private:
   void markFloat32Inputs(Graph& graph);
   void visit(Node* node);
-  bool givesFloat32(Node* node);
+  void visitBranch(Node* branch);
+  void visitRankCheck(Node* branch);
+  void visitPart(Value* part, Node* split, int64_t index, std::optional<int64_t> count);
   std::optional<Extent> measure(Node* node);
-  Extent sizeOf(Value* tensor, int64_t dim);
-  Known infer(Node* node);
-  Known inferLayer(Node* node);
-  Known inferView(Node* node, Extents extents);
-  Known inferResized(Node* node);
-  Known inferConcatenated(Node* node);
-  void inferParts(Node* unpack);
-  Known broadcast(const Known& first, const Known& second);
-  Extent unknown() { return {1, {unknowns_++}}; }
+  std::optional<Extent> measureArithmetic(Node* node);
+  Value* sameSizedInput(Value* tensor);
 
-  StaticValues& statics_;
-  const Aliasing& aliasing_;
-  std::unordered_set<size_t> float32_;
+  // By Value::unique().
+  std::unordered_map<size_t, at::ScalarType> dtypes_;
   std::unordered_map<size_t, Extents> extents_;
   std::unordered_map<size_t, Extent> numbers_;
   std::map<std::pair<size_t, int64_t>, Extent> sizesWithoutRank_;
+  std::map<std::pair<std::string, Extents>, Extent> functions_;
   int unknowns_ = 0;
 };
 
