@@ -137,6 +137,8 @@ void bindPipeline(py::module_& core) {
   core.def("preview", [](const Module& module, const Backend& backend) {
     return toRows(run([&](Warnings&) { return preview(module, backend); }));
   });
+  core.def("folded_layers",
+           [](const Module& module) { return toRows(run([&](Warnings&) { return foldedLayers(module); })); });
   core.def("op_table", [] {
     py::list rows;
     for (const Op& op : opTable())

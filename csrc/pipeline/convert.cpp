@@ -72,6 +72,18 @@ void checkSeenValues(const Layers& layers, const Calibration& calibration, bool 
                        poisoned->report.name + "'");
 }
 
+// What tensors that depend only on weights may add to a file: a sixteenth of its 8-bit weights. The biases of
+// all of Swin-T's windows take a twentieth.
+size_t spareBytesFor(const Layers& layers) {
+  constexpr int64_t kShare = 16;
+  std::map<std::string, int64_t> bytesByPath;  // a layer may be called several times
+  for (const Layer& layer : layers) {
+    if (!layer.has(Precision::Float)) bytesByPath[layer.report.path] = layer.report.weightBytes / 4;
+  }
+  const auto bytes = std::views::values(bytesByPath);
+  return std::reduce(bytes.begin(), bytes.end()) / kShare;
+}
+
 Module withReport(Program& program, const Layers& layers, const AssembleOptions& options) {
   Module result = assemble(program, options);
   storeReport(result, layers);
@@ -111,7 +123,7 @@ struct Conversion {
     backend.lower({program, layers, settings, source, *statics, lowering});
     if (!debug) {
       finishLowering(program, layers);
-      foldConstants(program, assembly.extraAttributes);
+      foldConstants(program, assembly.extraAttributes, settings.isTuned() ? spareBytesFor(layers) : 0);
     }
     if (const auto mark = isAnyQuantized(layers) ? backend.requirement(program) : std::nullopt)
       program.methods.insert(program.methods.begin(), *mark);

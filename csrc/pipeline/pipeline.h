@@ -25,6 +25,10 @@ Module convert(const Module& prepared, const ConvertOptions& options, const Back
 // The plan for a prepared module, as if calibration had reached every layer.
 std::vector<LayerReport> preview(const Module& prepared, const Backend& backend);
 
+// The layers whose work was folded into the weights of others. They are in no plan, but a recipe may name
+// them.
+std::vector<LayerReport> foldedLayers(const Module& prepared);
+
 // A module in which each quantized layer has a switch between float and int8, and measures its own error.
 // It runs only in this process.
 struct Trial {

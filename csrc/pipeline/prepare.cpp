@@ -9,7 +9,9 @@
 #include "pipeline/prepared_format.h"
 #include "pipeline/stages.h"
 #include "quant/plan.h"
+#include "transforms/canonical/canonicalize.h"
 #include "transforms/fold.h"
+#include "transforms/speed/fold_affine.h"
 #include "transforms/writes.h"
 
 namespace jitquant {
@@ -77,6 +79,9 @@ Module prepareWith(const Module& module, Settings settings, const TunedOptions& 
   const LearnedRanges learned = takeIn(program, backend, warnings);
   if (!options.hasInputs && learned.empty()) settings.mode = Mode::Dynamic;
   if (settings.isTuned() && settings.mode != Mode::Dynamic) prepareForBackend(program, backend);
+  if (settings.isTuned()) {
+    for (StaticValues before(program); Method& method : program.methods) unifyMatmuls(*method.graph, before);
+  }
 
   StaticValues statics(program);
   Layers layers = findLayers(program, statics);
@@ -85,6 +90,14 @@ Module prepareWith(const Module& module, Settings settings, const TunedOptions& 
   if (settings.isTuned()) {
     interface.readable = readableAttributes(program, layers, statics);
     markLearnedLayers(layers, learned, statics);
+  }
+  std::vector<LayerReport> folded;
+  if (settings.isTuned() && learned.empty()) {  // learned qparams are those of the unfolded tensors
+    const bool isCalibrated = settings.mode != Mode::Dynamic;
+    folded = foldAffineMaps(
+        program, layers,
+        {.foldsInputs = isCalibrated,
+         .hasPerTensorOutputs = isCalibrated && !backend.capabilities().perChannelActivations});
   }
   if (settings.mode != Mode::Dynamic) foldComputedWeights(program, layers, statics);
   plan(program, layers, settings, options.choices, backend, nullptr, statics);
@@ -96,6 +109,7 @@ Module prepareWith(const Module& module, Settings settings, const TunedOptions& 
   insertProbes(program, layers, settings, learned, statics, bookkeeping, kBookkeeping);
   markLayers(bookkeeping, layers);
   if (settings.isTuned()) watchAttention(program, bookkeeping);
+  storeFoldedLayers(bookkeeping, folded);
   if (shareWeights && (settings.isTuned() || settings.mode == Mode::Static)) {
     runPlainly(prepared);
     for (const std::string& path : interface.callable) runPlainly(*findSubmodule(prepared, path));

@@ -4,6 +4,7 @@
 #include "ir/builder.h"
 #include "ir/copy.h"
 #include "ops/table.h"
+#include "pipeline/pipeline.h"
 #include "quant/calibration.h"
 #include "transforms/flatten.h"
 #include "transforms/speed/attention_pattern.h"
@@ -127,6 +128,21 @@ Module bookkeepingOf(const Module& prepared) {
          " by a newer jitquant; this one reads up to version ", kPreparedVersion);
   }
   return bookkeeping;
+}
+
+void storeFoldedLayers(Module& bookkeeping, const std::vector<LayerReport>& folded) {
+  std::vector<Strings> texts;
+  for (const LayerReport& layer : folded) texts.push_back({layer.name, layer.path, layer.method, layer.op});
+  store(bookkeeping, "folded_layers", texts);
+}
+
+std::vector<LayerReport> foldedLayers(const Module& prepared) {
+  const Module bookkeeping = bookkeepingOf(prepared);
+  std::vector<LayerReport> folded;
+  if (!bookkeeping.hasattr("folded_layers")) return folded;  // optional in the format
+  for (const Strings& texts : load<std::vector<Strings>>(bookkeeping, "folded_layers"))
+    folded.push_back({texts.at(0), texts.at(1), texts.at(2), texts.at(3), Precision::Float, "", "", 0});
+  return folded;
 }
 
 Interface interfaceIn(const Module& bookkeeping) {

@@ -25,6 +25,9 @@ void markLayers(Module& bookkeeping, const Layers& layers);
 // Records the lengths that each softmax and fused attention meets. recoverLayers marks their nodes.
 void watchAttention(Program& program, Module& bookkeeping);
 
+// The layers that were folded into others. They are in no plan, but a recipe may name them.
+void storeFoldedLayers(Module& bookkeeping, const std::vector<LayerReport>& folded);
+
 // Refuses a format that is newer than this release.
 Module bookkeepingOf(const Module& prepared);
 bool wasCalled(const Module& bookkeeping);

@@ -40,6 +40,44 @@ bool wouldGrowFile(Value* value, StaticValues& statics) {
   return result && !result->is_sparse() && result->nbytes() > sourceBytes;
 }
 
+// The static tensors that ops on other values read, and that are still computed at each call.
+void foldWithinBudget(Program& program, const std::set<Slot>& kept, size_t spareBytes, StaticValues& statics,
+                      Folder& folder) {
+  std::vector<std::pair<size_t, Value*>> candidates;
+  for (Method& method : program.methods) {
+    const Aliasing aliasing(*method.graph);
+    std::unordered_set<Value*> fromKept;
+    for (Node* node : allNodes(*method.graph)) {
+      const auto slot = node->kind() == prim::GetAttr ? slotOf(node, program.source) : std::nullopt;
+      if ((slot && kept.contains(*slot)) ||
+          std::ranges::any_of(node->inputs(), [&](Value* input) { return fromKept.contains(input); }))
+        fromKept.insert(node->outputs().begin(), node->outputs().end());
+      if (node->outputs().size() != 1 || node->kind() == prim::Constant || node->kind() == prim::GetAttr)
+        continue;
+      Value* value = node->output();
+      const auto isComputedAtEachCall = [&](const Use& use) {
+        return use.user->outputs().empty() || !statics.isStatic(use.user->output(0));
+      };
+      if (!isTensor(value) || !statics.isStatic(value) || aliasing.isReturned(value) ||
+          fromKept.contains(value) || std::ranges::none_of(value->uses(), isComputedAtEachCall))
+        continue;
+      if (const auto tensor = statics.tensor(value); tensor && tensor->has_storage())
+        candidates.emplace_back(tensor->storage().nbytes(), value);
+    }
+  }
+  std::ranges::stable_sort(candidates, {}, &std::pair<size_t, Value*>::first);
+  std::unordered_set<size_t> paid;  // equal computations share one constant
+  for (const auto& [bytes, value] : candidates) {
+    if (!paid.contains(*statics.identity(value))) {
+      if (bytes > spareBytes) continue;
+      spareBytes -= bytes;
+      paid.insert(*statics.identity(value));
+    }
+    folder.fold(value);
+  }
+  for (Method& method : program.methods) removeDeadCode(*method.graph);
+}
+
 }  // namespace
 
 Value* Folder::fold(Value* value) {
@@ -61,7 +99,7 @@ Value* Folder::fold(Value* value) {
   return constant;
 }
 
-void foldConstants(Program& program, const std::vector<std::string>& kept) {
+void foldConstants(Program& program, const std::vector<std::string>& kept, size_t spareBytes) {
   std::set<Slot> large;
   for (const std::string& path : kept) {
     const auto [owner, name] = *findAttribute(program.source, path);
@@ -91,6 +129,7 @@ void foldConstants(Program& program, const std::vector<std::string>& kept) {
     }
     removeDeadCode(*method.graph);
   }
+  if (spareBytes > 0) foldWithinBudget(program, large, spareBytes, statics, folder);
 }
 
 }  // namespace jitquant

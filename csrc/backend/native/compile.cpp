@@ -6,8 +6,8 @@
 #include "backend/native/pack_weights.h"
 #include "backend/native/passes/passes.h"
 #include "backend/native/results.h"
+#include "transforms/speed/simplify.h"
 #include "transforms/speed/speed.h"
-#include "transforms/speed/views.h"
 #include "transforms/writes.h"
 
 namespace jitquant::native {
@@ -60,7 +60,7 @@ void runPasses(NativeGraph& graph, bool isTuned) {
 void compile(const LoweringJob& job) {
   const bool isTuned = job.lowering == Lowering::Tuned;
   if (isTuned) {
-    foldFactors(job.layers, job.statics);
+    simplifyFloatOps(job.program, job.layers, job.statics);
     mergeProjections(job.layers, job.statics);
   }
   const ActivationPlacement placement = placeActivations(job.layers, job.source);
@@ -72,10 +72,8 @@ void compile(const LoweringJob& job) {
       return layer.node && layer.node->owningGraph() == &script && !layer.has(Precision::Float);
     };
     if (std::ranges::none_of(job.layers, isQuantizedHere)) continue;
-    if (isTuned) removeIdleOps(script, job.statics);
     privatizeWrites(script);
     NativeGraph& graph = graphs.emplace_back(script, job.layers, job.statics);
-    if (isTuned) simplifyViews(script, graph.shapes, graph.aliasing, job.statics);
     importLayers(graph, placement, isTuned);
     verifyGraph(graph, "import");
     runPasses(graph, isTuned);

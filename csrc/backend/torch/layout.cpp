@@ -4,40 +4,13 @@
 #include "ops/traits.h"
 #include "ops/upsampling.h"
 #include "quant/pairs.h"
+#include "transforms/layouts.h"
 
 namespace jitquant {
 namespace {
 
 // A contiguous tensor of one channel can still have the strides of an NHWC one.
 constexpr const char* kPlainStrides = "def f(x: Tensor):\n    return x.flatten().reshape(x.size())";
-
-// Whether the user hands the tensor itself on towards the caller or into the module's state.
-bool handsOut(Node* user) {
-  if (user->kind() == prim::Return) return !user->owningBlock()->owningNode();
-  if (user->kind() == prim::SetAttr || isAnyOf(user, {"aten::append", "aten::insert", "aten::_set_item"}))
-    return true;
-  return user->outputs().size() == 1 && !isTensor(user->output()) && !hasRule(user, Rule::Metadata) &&
-         !hasRule(user, Rule::Like);
-}
-
-// The float values that are computed from the sources by ops that may keep their memory order.
-std::vector<Value*> followersOf(Graph& graph, const std::function<bool(Node*)>& sources) {
-  std::vector<Value*> reached;
-  for (Node* node : allNodes(graph)) {
-    if (sources(node)) reached.push_back(node->output(0));
-  }
-  std::unordered_set<Value*> seen(reached.begin(), reached.end());
-  for (size_t i = 0; i < reached.size(); ++i) {
-    for (const Use& use : reached[i]->uses()) {
-      if (hasRule(use.user, Rule::Metadata) || hasTrait(use.user, Trait::ForgetsStrides)) continue;
-      Node* user = use.user->kind() == prim::Return ? use.user->owningBlock()->owningNode() : use.user;
-      if (!user) continue;
-      std::ranges::copy_if(user->outputs(), std::back_inserter(reached),
-                           [&](Value* heir) { return seen.insert(heir).second; });
-    }
-  }
-  return reached;
-}
 
 bool mayHaveOddStrides(Value* quantized) {
   Node* node = quantized->node();
@@ -120,11 +93,8 @@ void makeResultsContiguous(Graph& graph, const std::function<bool(Node*)>& sourc
     if (!isTensor(value) || !(aliasing.isReturned(value) || aliasing.isStored(value))) continue;
     if (is(value->node(), "aten::dequantize")) {
       makeContiguousForFloatUsers(value->node(), aliasing);
-    } else if (!aliasing.isPinned(value)) {
-      for (const Use& use : std::vector(value->uses())) {
-        if (handsOut(use.user))
-          use.user->replaceInput(use.offset, Builder::before(use.user).contiguous(value));
-      }
+    } else {
+      handOutContiguous(value, aliasing);
     }
   }
 }

@@ -7,6 +7,7 @@
 #include "backend/torch/place.h"
 #include "backend/torch/speed.h"
 #include "quant/verify.h"
+#include "transforms/speed/simplify.h"
 #include "transforms/speed/speed.h"
 #include "transforms/writes.h"
 
@@ -109,7 +110,7 @@ void TorchBackend::protectLayout(Graph& graph) const {
 void TorchBackend::lower(const LoweringJob& job) const {
   if (job.lowering == Lowering::Tuned) {
     multiplyShortConvs(job.layers, job.statics);
-    foldFactors(job.layers, job.statics);
+    simplifyFloatOps(job.program, job.layers, job.statics);
     mergeProjections(job.layers, job.statics);
   }
   const Placement placement =

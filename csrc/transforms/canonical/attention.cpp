@@ -1,7 +1,9 @@
 #include "ir/builder.h"
 #include "ir/marks.h"
+#include "ops/shape_rules.h"
 #include "transforms/canonical/canonicalize.h"
 #include "transforms/encoder_padding.h"
+#include "transforms/layouts.h"
 
 namespace jitquant {
 namespace {
@@ -96,6 +98,26 @@ void resolveWeightSplits(Graph& graph, StaticValues& statics) {
   for (Node* node : allNodes(graph)) {
     if (isAnyOf(node, {"aten::split_with_sizes", "aten::split"})) resolveSplit(node, statics);
   }
+}
+
+void keepAttentionContiguous(Graph& graph, const Module& root) {
+  const auto isInAttention = [&](Node* node) {
+    const auto module = findSubmodule(root, pathOf(node));
+    const auto isBatchFirst = module ? module->type()->findConstant("batch_first") : std::nullopt;
+    return isBatchFirst && isBatchFirst->isBool() && isBatchFirst->toBool() && module->hasattr("out_proj");
+  };
+  const std::vector<Value*> followers =
+      followersOf(graph, [&](Node* node) { return is(node, "aten::transpose") && isInAttention(node); });
+  if (followers.empty()) return;
+  const Aliasing aliasing(graph);
+  std::vector<Node*> views;
+  for (Value* value : followers) {
+    handOutContiguous(value, aliasing);
+    Node* node = value->node();
+    if (is(node, "aten::view") && keepsDtype(node) && !aliasing.isPinned(value) && !isInAttention(node))
+      views.push_back(node);
+  }
+  for (Node* view : views) changeKind(view, "aten::reshape");
 }
 
 bool decomposeAttention(Graph& graph) {

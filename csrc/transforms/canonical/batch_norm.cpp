@@ -1,3 +1,5 @@
+#include "transforms/canonical/batch_norm.h"
+
 #include "ops/conv.h"
 #include "ops/table.h"
 #include "transforms/canonical/canonicalize.h"
@@ -10,17 +12,6 @@ bool isNoneOrVector(Value* value, int64_t length, StaticValues& statics) {
   if (!known || known->isNone()) return known.has_value();
   const at::Tensor& tensor = known->toTensor();
   return tensor.scalar_type() == at::kFloat && tensor.dim() == 1 && tensor.size(0) == length;
-}
-
-// The number of channels, if the norm is a fixed scale and shift of each.
-std::optional<int64_t> fixedChannels(Node* norm, StaticValues& statics) {
-  if (!is(norm, "aten::batch_norm") || statics.number(argument(norm, "training")) != 0) return std::nullopt;
-  const auto mean = statics.tensor(norm->input(3));
-  if (!mean || !statics.tensor(norm->input(4)) || !statics.number(argument(norm, "eps"))) return std::nullopt;
-  const bool fixed = std::ranges::all_of(norm->inputs().slice(1, 4), [&](Value* input) {
-    return isNoneOrVector(input, mean->numel(), statics);
-  });
-  return fixed ? std::optional(mean->numel()) : std::nullopt;
 }
 
 // Arguments of optional type are known not to be None here.
@@ -107,6 +98,16 @@ bool foldChannelOp(Node* node, const Conv& conv, StaticValues& statics) {
 }
 
 }  // namespace
+
+std::optional<int64_t> fixedChannels(Node* norm, StaticValues& statics) {
+  if (!is(norm, "aten::batch_norm") || statics.number(argument(norm, "training")) != 0) return std::nullopt;
+  const auto mean = statics.tensor(norm->input(3));
+  if (!mean || !statics.tensor(norm->input(4)) || !statics.number(argument(norm, "eps"))) return std::nullopt;
+  const bool fixed = std::ranges::all_of(norm->inputs().slice(1, 4), [&](Value* input) {
+    return isNoneOrVector(input, mean->numel(), statics);
+  });
+  return fixed ? std::optional(mean->numel()) : std::nullopt;
+}
 
 void foldChannelFactors(Graph& graph, StaticValues& statics) {
   std::vector<Node*> convs = allNodes(graph);

@@ -49,6 +49,7 @@ LearnedRanges canonicalize(Program& program, bool liftsLineUpsampling) {
     foldBatchNorm(graph, statics);
     removeDeadCode(graph);
     hoistActivations(graph, statics);
+    keepAttentionContiguous(graph, program.source);
     removeDeadCode(graph);
     privatizeWrites(graph);
   }

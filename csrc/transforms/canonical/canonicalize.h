@@ -31,6 +31,15 @@ void foldListAppends(Graph& graph);
 // matmul, mm and addmm with a static right operand become linear; recurrent weights become a literal list.
 void unifyLayers(Graph& graph, StaticValues& statics);
 
+// An einsum of two tensors becomes a matmul between permutes, or a linear layer if one of them is a weight.
+// baddbmm becomes bmm and a sum. It is not part of `canonicalize`, as the drop-in functions keep torch's
+// layers.
+void unifyMatmuls(Graph& graph, StaticValues& statics);
+
+// In float, nn.MultiheadAttention with batch_first gives a contiguous result from its fused op, which flatten
+// has replaced by the path that ends in a transposition.
+void keepAttentionContiguous(Graph& graph, const Module& root);
+
 // padding="same" and "valid" become numbers, with an explicit pad if they are one-sided.
 void resolveStringPadding(Graph& graph, StaticValues& statics);
 

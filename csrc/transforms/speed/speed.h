@@ -11,9 +11,6 @@ namespace jitquant {
 // becomes an im2col GEMM, which is right at any length. So does each that the plan makes dynamic.
 void multiplyShortConvs(Layers& layers, StaticValues& statics);
 
-// linear(x, w) * c      becomes      linear(x, w * c)
-void foldFactors(Layers& layers, StaticValues& statics);
-
 // The query, key and value of one input come from one kernel call, which quantizes that input once.
 void mergeProjections(Layers& layers, StaticValues& statics);
 

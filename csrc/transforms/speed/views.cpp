@@ -9,8 +9,9 @@ namespace {
 
 class ViewSimplifier {
  public:
-  ViewSimplifier(Shapes& shapes, const Aliasing& aliasing, StaticValues& statics)
-      : shapes_(shapes), aliasing_(aliasing), statics_(statics) {}
+  ViewSimplifier(Shapes& shapes, const Aliasing& aliasing, StaticValues& statics,
+                 std::function<bool(Node*)> isKept)
+      : shapes_(shapes), aliasing_(aliasing), statics_(statics), isKept_(std::move(isKept)) {}
 
   void visit(Node* node) {
     if (node->outputs().size() != 1 || node->inputs().empty() || statics_.isStatic(node->output())) return;
@@ -18,8 +19,11 @@ class ViewSimplifier {
     if (!isTensor(node->output()) || !isStable(node->output()) || !isStable(node->input(0))) return;
     if (is(node, "aten::cat")) return mergeConcatenations(node);
     if (isReshape(node) && skipFlattening(node)) return;
-    if (changesNothing(node) && !aliasing_.isReturned(node->output()) && !aliasing_.isStored(node->output()))
-      node->output()->replaceAllUsesWith(node->input(0));
+    if (isReshape(node)) mergeReshapes(node);
+    if (is(node, "aten::unsqueeze")) mergeUnsqueezes(node);
+    if (aliasing_.isReturned(node->output()) || aliasing_.isStored(node->output())) return;
+    if (Value* same = changesNothing(node) ? node->input(0) : beforeCancellingMove(node))
+      node->output()->replaceAllUsesWith(same);
   }
 
  private:
@@ -46,17 +50,88 @@ class ViewSimplifier {
 
   bool changesNothing(Node* node) {
     Value* input = node->input(0);
-    if (isReshape(node)) return shapes_.extentsOf(node->output()) == shapes_.extentsOf(input);
+    if (isReshape(node) || (is(node, "aten::expand") && shapes_.extentsOf(input)))
+      return shapes_.extentsOf(node->output()) == shapes_.extentsOf(input);
     // A reshape copies if it must.
     if (is(node, "aten::contiguous"))
       return std::ranges::all_of(node->output()->uses(), [&](const Use& use) {
         return hasRule(use.user, Rule::Metadata) ||
                (is(use.user, "aten::reshape") && isContiguousAfterwards(use.user->output()));
       });
-    if (!is(node, "aten::to") || !shapes_.isFloat32(input) || !shapes_.isFloat32(node->output()))
+    if (!is(node, "aten::to") || !shapes_.dtypeOf(input) ||
+        shapes_.dtypeOf(input) != shapes_.dtypeOf(node->output()))
       return false;
-    return node->schema().overload_name() == "dtype" && statics_.number(argument(node, "copy")) == 0 &&
-           argument(node, "memory_format")->mustBeNone();
+    // The kernels run on the CPU only, so that is where every tensor is.
+    const auto isDefault = [&](const char* name, const IValue& usual) {
+      const auto given = argument(node, name) ? statics_.get(argument(node, name)) : std::optional(IValue());
+      return given && (given->isNone() || *given == usual);
+    };
+    return !argument(node, "other") && isDefault("copy", false) && isDefault("memory_format", IValue()) &&
+           isDefault("device", at::Device(at::kCPU)) && isDefault("layout", at::kStrided) &&
+           isDefault("pin_memory", false);
+  }
+
+  // For a transpose or permute: the input's dimension at each place of the result.
+  std::optional<std::vector<int64_t>> orderOf(Node* node) {
+    const auto rank =
+        isAnyOf(node, {"aten::transpose", "aten::permute"}) ? shapes_.rankOf(node->input(0)) : std::nullopt;
+    if (!rank) return std::nullopt;
+    if (is(node, "aten::permute")) {
+      auto order = statics_.ints(node->input(1));
+      if (!order || std::ssize(*order) != *rank) return std::nullopt;
+      for (int64_t& dim : *order) dim += dim < 0 ? *rank : 0;
+      return order;
+    }
+    const auto first = shapes_.fromEnd(node->input(0), node->input(1)),
+               second = shapes_.fromEnd(node->input(0), node->input(2));
+    if (!first || !second || std::min(*first, *second) < -*rank) return std::nullopt;
+    std::vector<int64_t> order(*rank);
+    std::iota(order.begin(), order.end(), 0);
+    std::swap(order.end()[*first], order.end()[*second]);
+    return order;
+  }
+
+  // What the node gives back, if it moves nothing or undoes the move before it; else null.
+  Value* beforeCancellingMove(Node* node) {
+    const auto order = orderOf(node);
+    if (!order) return nullptr;
+    Node* previous = node->input(0)->node();
+    const auto earlier = orderOf(previous);
+    bool isIdentity = true, cancels = earlier && isStable(previous->input(0));
+    for (int64_t place = 0; const int64_t dim : *order) {
+      isIdentity &= dim == place;
+      cancels = cancels && dim >= 0 && dim < std::ssize(*earlier) && (*earlier)[dim] == place;
+      ++place;
+    }
+    return isIdentity ? node->input(0) : cancels ? previous->input(0) : nullptr;
+  }
+
+  // The inner view may also check that the elements divide among its sizes. The outer must check as much.
+  void mergeReshapes(Node* outer) {
+    Node* inner = outer->input(0)->node();
+    if (!isReshape(inner) || !soleUser(inner->output()) || !isStable(inner->input(0)) ||
+        (is(outer, "aten::view") && is(inner, "aten::reshape")))
+      return;
+    const auto source = shapes_.extentsOf(inner->input(0));
+    if (source && productOf(*source) == productOf(*shapes_.extentsOf(inner->output())))
+      outer->replaceInput(0, inner->input(0));
+  }
+
+  // index[None, None, :, None] is three calls.
+  void mergeUnsqueezes(Node* last) {
+    Value* result = last->output();
+    if (Node* next = soleUser(result); next && is(next, "aten::unsqueeze")) return;
+    Value* vector = result;
+    while (is(vector->node(), "aten::unsqueeze")) vector = vector->node()->input(0);
+    if (vector == last->input(0) || !is(vector->node(), "aten::arange") || !isStable(vector) ||
+        !shapes_.extentsOf(result))
+      return;
+    std::vector<int64_t> sizes;
+    for (const Extents extents = *shapes_.extentsOf(result); const Extent& size : extents)
+      sizes.push_back(size == Extent() ? 1 : -1);
+    Value* view = Builder::before(last).call("aten::view", {vector, sizes});
+    shapes_.copy(result, view);
+    if (!aliasing_.isReturned(result) && !aliasing_.isStored(result)) result->replaceAllUsesWith(view);
   }
 
   bool skipFlattening(Node* restore) {
@@ -77,7 +152,8 @@ class ViewSimplifier {
     return true;
   }
 
-  static Node* partsOf(Node* cat) {
+  Node* partsOf(Node* cat) const {
+    if (isKept_(cat)) return nullptr;
     Node* list = cat->input(0)->node();
     return is(cat, "aten::cat") && cat->inputs().size() == 2 && list->kind() == prim::ListConstruct &&
                    soleUser(list->output())
@@ -111,13 +187,15 @@ class ViewSimplifier {
   Shapes& shapes_;
   const Aliasing& aliasing_;
   StaticValues& statics_;
+  std::function<bool(Node*)> isKept_;
   std::map<Extent, Value*> sizes_;
 };
 
 }  // namespace
 
-void simplifyViews(Graph& graph, Shapes& shapes, const Aliasing& aliasing, StaticValues& statics) {
-  ViewSimplifier simplifier(shapes, aliasing, statics);
+void simplifyViews(Graph& graph, Shapes& shapes, const Aliasing& aliasing, StaticValues& statics,
+                   const std::function<bool(Node*)>& isKept) {
+  ViewSimplifier simplifier(shapes, aliasing, statics, isKept);
   for (Node* node : allNodes(graph)) simplifier.visit(node);
 }
 

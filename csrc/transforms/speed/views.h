@@ -1,4 +1,4 @@
-// Each op costs the interpreter a microsecond or two, and traced code has many that do nothing.
+// Removes views, casts and copies that change nothing.
 #pragma once
 
 #include "ops/shapes.h"
@@ -9,9 +9,12 @@ namespace jitquant {
 // go, and so do those around a linear layer that only flatten its rows.
 //
 //   linear(x.view(-1, k), w).view(*x.shape[:-1], n)      becomes      linear(x, w)
+//   x.transpose(1, 2).transpose(1, 2)                    becomes      x
+//   x.view(a, b, c).view(d, e)                           becomes      x.view(d, e)
 //   cat([cat([a, b]), c])                                becomes      cat([a, b, c])
 //
-// Nodes that lose their readers are left for the removal of dead code.
-void simplifyViews(Graph& graph, Shapes& shapes, const Aliasing& aliasing, StaticValues& statics);
+// Nodes that lose their readers are left for the removal of dead code. A cat that `isKept` keeps its parts.
+void simplifyViews(Graph& graph, Shapes& shapes, const Aliasing& aliasing, StaticValues& statics,
+                   const std::function<bool(Node*)>& isKept);
 
 }  // namespace jitquant

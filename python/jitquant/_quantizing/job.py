@@ -80,8 +80,10 @@ class Job:
         with self._backend.in_use() as backend:
             self.planned = layers_from(core.preview(self._prepared, backend))
         paths = list(submodules(self._model._c))
-        from_recipe = choices.from_recipe(self._recipe, self.planned, paths, self._notes)
-        self.fixed = from_recipe | choices.from_skip(self._skip, self.planned, paths)
+        # A choice for a layer that was folded into another has no effect, but is no mistake.
+        named = [*self.planned, *layers_from(core.folded_layers(self._prepared))]
+        from_recipe = choices.from_recipe(self._recipe, named, paths, self._notes)
+        self.fixed = from_recipe | choices.from_skip(self._skip, named, paths)
         if from_recipe:  # they may need probes that the default plan does not
             prepare(from_recipe)
         self.reference = Reference(self._model, self._keep)

@@ -64,7 +64,7 @@ def test_projections_of_one_input_share_a_kernel_call(name):
     [
         (f"return {MIX}, k", 2),
         (f"return {MIX}, v.stride(2), k.is_contiguous()", 3),
-        (f"k.mul_(2); return {MIX}", 2),
+        (f"k.abs_(); return {MIX}", 2),
         (f"return {MIX}, (k.transpose(1, 2).view(-1, 16) @ x[0].t())", 1),
         (f"return {MIX}, self.k(-x)", 4),
     ],
