@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from fuzz import networks
 from fuzz.flows import check, flows_for
 from fuzz.oracle import thresholds
 from fuzz.program import program
@@ -19,6 +20,15 @@ def test_program(seed):
     for flow in flows_for(seed):
         print(f"flow: {flow}")
         check(generated, flow)
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_network(seed):
+    generated = networks.network(seed)
+    print(generated)
+    for flow in networks.flows_for(seed):
+        print(f"flow: {flow}")
+        networks.check(generated, flow)
 
 
 def test_a_seed_always_gives_the_same_program():

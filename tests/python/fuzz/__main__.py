@@ -9,7 +9,7 @@ import warnings
 
 import torch
 
-from fuzz import differential, flows
+from fuzz import differential, flows, networks
 from fuzz.program import program
 
 BATCH = 100  # TorchScript never frees compiled classes, so a worker does not live long
@@ -72,6 +72,9 @@ def main():
     parser.add_argument(
         "--ops", nargs="?", const="", metavar="REGEX", help="single ops, of all rows or those that match"
     )
+    parser.add_argument(
+        "--networks", action="store_true", help="networks of parts that fuse, at several sizes"
+    )
     parser.add_argument("--flows", nargs="+", help="default: the main ones, and most others in turn")
     parser.add_argument("--timeout", type=int, default=60, help="seconds allowed for one flow of one program")
     parser.add_argument("--brief", action="store_true", help="one line for each failure, and no source")
@@ -80,7 +83,9 @@ def main():
     torch.set_num_threads(1)
 
     suite, make, seeds = flows, program, options.seeds
-    if options.ops is not None:
+    if options.networks:
+        suite, make = networks, networks.network
+    elif options.ops is not None:
         suite, make = differential, differential.case
         seeds = [seed for seed in seeds if re.search(options.ops, differential.row_of(seed))]
     if not set(options.flows or []) <= set(suite.FLOWS):

@@ -34,7 +34,8 @@ class Program:
     thresholds: dict
 
     def __str__(self):
-        return f"# seed {self.seed}, {self.form}; x and y are {tuple(self.inputs[0][0].shape)}\n{self.source}"
+        shapes = dict.fromkeys(str(tuple(args[0].shape)) for args in self.inputs)
+        return f"# seed {self.seed}, {self.form}; the inputs are {', '.join(shapes)}\n{self.source}"
 
     def check(self, results):
         for ratio, path in compare({key: self.want[key] for key in results}, results):

@@ -1,0 +1,72 @@
+"""Random networks of the parts that fuse. Each is calibrated at one size, and run at others too."""
+
+import itertools
+import random
+from contextlib import nullcontext
+
+import torch
+from support import compare, function, kernels, reloaded, run, unoptimized
+from torch.utils._pytree import tree_leaves
+
+from fuzz.architectures import Architect
+from fuzz.flows import QUANTIZE_OPTIONS, quantized
+from fuzz.oracle import thresholds
+from fuzz.program import Program, capture
+
+FORMS = {"traced": 5, "scripted": 3, "traced frozen": 0.5, "scripted frozen": 0.5, "traced reloaded": 1}
+FLOWS = QUANTIZE_OPTIONS | {"native_dynamic": {"backend": "native", "mode": "dynamic"}}
+CALIBRATION_INPUTS = 2
+# Calibration has not seen the other inputs, and may clip their largest values.
+MAX_UNSEEN_THRESHOLD = 16  # dB
+
+
+def is_finite(results):
+    return all(tensor.isfinite().all() for tensor in tree_leaves(results))
+
+
+def attempt(seed, rng, form):
+    architect = Architect(rng)
+    source = architect.write()
+    torch.manual_seed(rng.getrandbits(32))
+    eager = function(source)().eval()
+    first, *others = architect.shapes()
+    inputs = [(torch.randn(first),) for _ in range(CALIBRATION_INPUTS)]
+    inputs += [(torch.randn(shape) * 0.8,) for shape in others]
+    want = run(eager, inputs)
+    least = thresholds(eager, inputs, want, rng) if is_finite(want) else None
+    if least is None:
+        return None
+    for path in least:
+        if "args" not in path and int(path.partition("#")[2][0]) >= CALIBRATION_INPUTS:
+            least[path] = min(least[path], MAX_UNSEEN_THRESHOLD)
+    model = capture(eager, form, inputs)
+    with unoptimized(model):
+        if min(compare(want, run(model, inputs)))[0] < 80:  # the trace holds for its own sizes only
+            return None
+    return Program(seed, source, form, architect.features, model, inputs, want, least)
+
+
+def network(seed):
+    rng = random.Random(seed)
+    (form,) = rng.choices(list(FORMS), list(FORMS.values()))
+    return next(filter(None, (attempt(seed, rng, form) for _ in itertools.count())))
+
+
+def flows_for(seed):
+    others = {0: "auto", 1: "native_dynamic", 2: "forced_static"}
+    return ["native" if seed % 4 else "native_static", *filter(None, [others.get(seed % 7)])]
+
+
+@torch.no_grad()
+def check(network, flow):
+    # The optimizing executor takes most of the time otherwise, so only some networks meet it.
+    with nullcontext() if network.seed % 11 == 0 else unoptimized(network.model):
+        result = reloaded(quantized(network.model, network.inputs[:CALIBRATION_INPUTS], **FLOWS[flow]).module)
+        network.check(run(result, network.inputs))
+        for args in network.inputs[1:]:
+            for want, got in zip(
+                *(tree_leaves(model(*args)) for model in (network.model, result)), strict=True
+            ):
+                assert got.is_contiguous() or not want.is_contiguous(), "only float's result is contiguous"
+    if flow.startswith("native"):
+        assert all(kind.startswith("jitquant::") for kind in kernels(result))
