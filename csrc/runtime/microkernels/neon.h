@@ -36,8 +36,10 @@ struct NeonDotLoops {
             const Ints first = loadInts(weights[v]), second = loadInts(weights[v] + kPanelRowBytes);
             JITQUANT_UNROLL
             for (int r = 0; r < Rows; ++r)
-              accumulators[r][v] =
-                  dotWithLane<1>(dotWithLane<0>(accumulators[r][v], values[r], first), values[r], second);
+              accumulators[r][v] = dotWithLane<0>(accumulators[r][v], values[r], first);
+            JITQUANT_UNROLL
+            for (int r = 0; r < Rows; ++r)
+              accumulators[r][v] = dotWithLane<1>(accumulators[r][v], values[r], second);
           }
         });
     storeAccumulators(accumulators, tile.accumulators);

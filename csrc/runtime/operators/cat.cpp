@@ -9,25 +9,26 @@
 namespace jitquant::runtime {
 namespace {
 
-// `grid` holds those of the uint8 parts, side by side.
+// `inputQParams` holds those of the uint8 parts, side by side.
 std::vector<Operand> readParts(Context& context, Arguments& arguments, int64_t& dims) {
   std::vector<Operand> parts;
   for (int64_t i = 0; i < kMaxCatParts; ++i) {
     if (const OptionalTensor part = arguments.optionalTensor()) parts.push_back({*part});
   }
-  const OptionalTensor grid = arguments.optionalTensor();
+  const OptionalTensor inputQParams = arguments.optionalTensor();
   dims = arguments.integer();
   int64_t taken = 0;
   for (Operand& part : parts) {
-    if (part.tensor.dtype != DType::UInt8 || !grid) continue;
+    if (part.tensor.dtype != DType::UInt8 || !inputQParams) continue;
     const int64_t channels = ImageShape(part.tensor.sizes, dims).channels,
                   first = std::exchange(taken, taken + channels);
-    checkDtype(*grid, DType::Float, "a grid");
-    check(grid->rank() == 2 && grid->size(0) == 2 && taken <= grid->size(1),
+    checkDtype(*inputQParams, DType::Float, "a grid");
+    check(inputQParams->rank() == 2 && inputQParams->size(0) == 2 && taken <= inputQParams->size(1),
           "the grid has too few channels for the parts");
-    part.grid = context.temporary({2, channels});
-    copyElements(context.reinterpret(*grid, {2, channels}, copyOf(grid->strides), first * grid->stride(1)),
-                 *part.grid);
+    part.qparams = context.temporary({2, channels});
+    copyElements(context.reinterpret(*inputQParams, {2, channels}, copyOf(inputQParams->strides),
+                                     first * inputQParams->stride(1)),
+                 *part.qparams);
   }
   return parts;
 }
@@ -91,7 +92,7 @@ Results calls::cat(Context& context, Arguments& arguments) {
   // The buffer is used only if no part in it would change, since others may still read those.
   if (epilogue.into) {
     const std::span<uint8_t> storage = context.storageOf(*epilogue.into);
-    const QParams qparams = epilogue.isPlain() ? qparamsOf(epilogue.outputGrid, channels) : QParams();
+    const QParams qparams = epilogue.isPlain() ? qparamsOf(epilogue.outputQParams, channels) : QParams();
     bool fits = epilogue.isPlain() && epilogue.offset >= 0 &&
                 epilogue.offset <= std::ssize(storage) / (qparams.scales ? 1 : 4) - channels,
          holdsAPart = false;

@@ -161,19 +161,20 @@ void Conv::run(const Image& input, const Epilogue& epilogue, const Cpu& cpu) con
 
 Results calls::conv(Context& context, Arguments& arguments) {
   Tensor input = arguments.tensor();
-  const OptionalTensor grid = arguments.optionalTensor();
+  const OptionalTensor inputQParams = arguments.optionalTensor();
   const bool isQuantized = arguments.flag();
   const Tensor weight = arguments.tensor(), channels = arguments.tensor();
   const Geometry geometry = Geometry::from(arguments.list());
   const OptionalTensor gains = arguments.optionalTensor();
   const auto epilogue = EpilogueArguments::read(arguments);
-  const bool isFloat = !grid && weight.dtype == DType::Float, takesFloats = arguments.flag() || isFloat;
+  const bool isFloat = !inputQParams && weight.dtype == DType::Float,
+             takesFloats = arguments.flag() || isFloat;
   const auto paddingMode = arguments.choice<PaddingMode>("padding mode");
 
-  check(grid || (!isQuantized && (takesFloats || !geometry.isDepthwise())),
+  check(inputQParams || (!isQuantized && (takesFloats || !geometry.isDepthwise())),
         "the convolution needs a grid for its input");
-  check(!grid || !takesFloats, "a layer that multiplies floats has no grid");
-  check(!gains || (!grid && !takesFloats && geometry.groups == 1),
+  check(!inputQParams || !takesFloats, "a layer that multiplies floats has no grid");
+  check(!gains || (!inputQParams && !takesFloats && geometry.groups == 1),
         "only a convolution that rounds each window has gains");
   check(paddingMode == PaddingMode::Zeros || !geometry.transposed,
         "a transposed convolution has no padding mode");
@@ -190,12 +191,13 @@ Results calls::conv(Context& context, Arguments& arguments) {
   const Conv op({geometry, packedData(weight, dtype, count, "the packed weight"),
                  packedFloats(channels, kChannelRows * geometry.phases() * geometry.outputChannels,
                               "the channel table"),
-                 type, takesFloats, qparamsOf(grid, geometry.inputChannels),
+                 type, takesFloats, qparamsOf(inputQParams, geometry.inputChannels),
                  gains ? packedFloats(*gains, geometry.inputChannels, "the gains") : nullptr, paddingMode});
 
-  if (grid && !isQuantized)
-    input = applyEpilogue(context, {input}, geometry.dims, {.outputGrid = grid, .isTemporary = true});
-  const Image image = imageOf(context, {input, grid}, geometry.dims, Needs::Nhwc);
+  if (inputQParams && !isQuantized)
+    input =
+        applyEpilogue(context, {input}, geometry.dims, {.outputQParams = inputQParams, .isTemporary = true});
+  const Image image = imageOf(context, {input, inputQParams}, geometry.dims, Needs::Nhwc);
   return {produce(context, op.outputShape(image.shape), epilogue,
                   [&](const Epilogue& output) { op.run(image, output, context); })};
 }

@@ -7,8 +7,8 @@ namespace jitquant::runtime {
 namespace {
 
 std::optional<Operand> readOperand(Arguments& arguments) {
-  const OptionalTensor tensor = arguments.optionalTensor(), grid = arguments.optionalTensor();
-  return tensor ? std::optional(Operand{*tensor, grid}) : std::nullopt;
+  const OptionalTensor tensor = arguments.optionalTensor(), qparams = arguments.optionalTensor();
+  return tensor ? std::optional(Operand{*tensor, qparams}) : std::nullopt;
 }
 
 template <typename Body>
@@ -19,10 +19,10 @@ void forOperands(EpilogueArguments& arguments, Body body) {
   }
 }
 
-// Converts the operands that have no grid to floats. Returns `sizes`, widened by all operands.
+// Converts the operands that have no qparams to floats. Returns `sizes`, widened by all operands.
 Sizes prepareOperands(Context& context, EpilogueArguments& arguments, Sizes sizes) {
   forOperands(arguments, [&](Operand& operand) {
-    if (!operand.grid) operand.tensor = asFloats(context, operand.tensor, "an operand", Accepts::Promoted);
+    if (!operand.qparams) operand.tensor = asFloats(context, operand.tensor, "an operand", Accepts::Promoted);
     broadcast(sizes, operand.tensor.sizes);
   });
   return sizes;
@@ -54,12 +54,12 @@ OptionalTensor placeInBuffer(Context& context, const ImageShape& shape, const Ep
 
 OutputRows allocateOutput(Context& context, const ImageShape& shape, const EpilogueArguments& arguments,
                           Tensor& result) {
-  const DType dtype = arguments.outputGrid ? DType::UInt8 : DType::Float;
-  const QParams qparams = qparamsOf(arguments.outputGrid, shape.channels);
+  const DType dtype = arguments.outputQParams ? DType::UInt8 : DType::Float;
+  const QParams qparams = qparamsOf(arguments.outputQParams, shape.channels);
   if (const OptionalTensor part =
           arguments.total ? placeInBuffer(context, shape, arguments, dtype) : std::nullopt)
     return {(result = *part).data, arguments.total, qparams};
-  const bool isNchw = arguments.planar && !arguments.outputGrid && shape.dims > 0;
+  const bool isNchw = arguments.isNchw && !arguments.outputQParams && shape.dims > 0;
   Sizes strides = isNchw ? contiguousStrides(shape.sizes) : shape.nhwcStrides(shape.channels);
   result = arguments.isTemporary ? context.temporary(shape.sizes, std::move(strides), dtype)
                                  : context.allocate(shape.sizes, strides, dtype);
@@ -141,13 +141,13 @@ Launch<ElementwiseParams> Elementwise::prepare(const Image& input, const Epilogu
 
 Tensor applyEpilogue(Context& context, Operand input, int64_t dims, EpilogueArguments arguments) {
   const ImageShape own(input.tensor.sizes, dims);
-  if (!input.grid) input.tensor = asFloats(context, input.tensor, "the input");
+  if (!input.qparams) input.tensor = asFloats(context, input.tensor, "the input");
   const Sizes sizes = prepareOperands(context, arguments, own.sizes);
 
   // From NCHW floats to NCHW floats, the channels need not be the vectors' lanes unless they have constants.
-  bool keepsNchw = arguments.planar && !arguments.outputGrid && !arguments.constants && !arguments.total &&
-                   !input.grid && input.tensor.hasSizes(sizes) && input.tensor.isContiguous();
-  forOperands(arguments, [&](const Operand& operand) { keepsNchw &= !operand.grid; });
+  bool keepsNchw = arguments.isNchw && !arguments.outputQParams && !arguments.constants && !arguments.total &&
+                   !input.qparams && input.tensor.hasSizes(sizes) && input.tensor.isContiguous();
+  forOperands(arguments, [&](const Operand& operand) { keepsNchw &= !operand.qparams; });
   const ImageShape shape(sizes, keepsNchw && own.extents.back() >= own.channels ? 0 : dims);
 
   const bool commutes = arguments.combine == Combine::AddBefore || arguments.activation == Activation::None;

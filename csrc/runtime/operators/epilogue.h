@@ -20,8 +20,8 @@ struct EpilogueArguments {
   float alpha = 0, beta = 0;
   Combine combine = Combine::None;
   std::optional<Operand> other = {};
-  OptionalTensor outputGrid = {};
-  bool planar = false;  // a float result is contiguous, and not NHWC
+  OptionalTensor outputQParams = {};
+  bool isNchw = false;  // a float result is contiguous, and not NHWC
 
   SizesView program = {};
   OptionalTensor constants = {};

@@ -52,24 +52,24 @@ InputRows rowsOf(Context& context, const Operand& operand, const ImageShape& sha
   InputRows rows = stridedRows(context, tensor.data, std::move(dims),
                                shape.channels == 1 ? 1 : broadcastStride(tensor, channelDim, rank));
   if (shape.rows() == 1) rows.stride = shape.channels;
-  if (!operand.grid) return rows;
+  if (!operand.qparams) return rows;
   checkDtype(tensor, DType::UInt8, "an operand with a grid");
   const int64_t channels = ImageShape(tensor.sizes, shape.dims).channels;
   check(channels == 1 || rows.channelStride > 0, "a uint8 operand cannot be expanded along its channels");
-  rows.qparams = qparamsOf(operand.grid, channels);
+  rows.qparams = qparamsOf(operand.qparams, channels);
   return rows;
 }
 
 Image imageOf(Context& context, Operand operand, int64_t dims, Needs needs) {
   Image image{{operand.tensor.sizes, dims}, {}};
   const ImageShape& shape = image.shape;
-  if (!operand.grid) operand.tensor = asFloats(context, operand.tensor, "the input");
+  if (!operand.qparams) operand.tensor = asFloats(context, operand.tensor, "the input");
   image.rows = rowsOf(context, operand, shape);
   const bool fits =
       needs == Needs::Any || (image.rows.channelStride == 1 && (needs != Needs::Nhwc || !image.rows.dims));
   if (fits || operand.tensor.numel() == 0) return image;
   const Tensor copy = context.temporary(shape.sizes, shape.nhwcStrides(shape.channels), operand.tensor.dtype);
-  if (operand.grid) {
+  if (operand.qparams) {
     copyElements(operand.tensor, copy);
   } else {
     Pointwise::identity().prepare(context, {&operand.tensor, 1}, copy).run(context.threads);

@@ -24,10 +24,10 @@ struct ImageShape {
   Extents extents{1, 1, 1};
 };
 
-// A tensor of floats, or of uint8 values with a grid that holds their qparams.
+// A tensor of floats, or of uint8 values with their qparams.
 struct Operand {
   Tensor tensor;
-  OptionalTensor grid = {};
+  OptionalTensor qparams = {};
 };
 
 struct Image {

@@ -41,27 +41,28 @@ Launch<LinearParams> Linear::prepare(const Image& input, const Epilogue& epilogu
 
 Results calls::linear(Context& context, Arguments& arguments) {
   const Tensor input = arguments.tensor();
-  const OptionalTensor grid = arguments.optionalTensor();
+  const OptionalTensor inputQParams = arguments.optionalTensor();
   const bool isQuantized = arguments.flag();
   const Tensor weight = arguments.tensor(), channels = arguments.tensor();
   const int64_t width = arguments.integer();
   const auto norm = arguments.choice<Norm>("norm");
   const OptionalTensor affine = arguments.optionalTensor();
-  Linear op{linearWeights(weight, channels, width), qparamsOf(grid, width),
+  Linear op{linearWeights(weight, channels, width), qparamsOf(inputQParams, width),
             normalizationOf(norm, affine, arguments.real(), width)};
   const auto epilogue = EpilogueArguments::read(arguments);
   op.weights.takesFloats |= arguments.flag();
 
-  check(!isQuantized || (grid && !affine && norm == Norm::None),
+  check(!isQuantized || (inputQParams && !affine && norm == Norm::None),
         "a rounded input needs a grid, and cannot be normalized");
-  check(op.weights.type != WeightType::Int4 || (!grid && !op.weights.takesFloats),
+  check(op.weights.type != WeightType::Int4 || (!inputQParams && !op.weights.takesFloats),
         "4-bit weights need a range for each row");
-  check(!grid || !op.weights.takesFloats, "a layer that multiplies floats has no grid");
+  check(!inputQParams || !op.weights.takesFloats, "a layer that multiplies floats has no grid");
   check(input.rank() > 0 && input.size(-1) == width, "shapes cannot be multiplied: the input has sizes ",
         Shown{input.sizes}, ", and the linear layer takes ", width, " features");
-  return {produce(context, op,
-                  imageOf(context, {input, isQuantized ? grid : std::nullopt}, 0, Needs::AdjoiningChannels),
-                  epilogue)};
+  return {produce(
+      context, op,
+      imageOf(context, {input, isQuantized ? inputQParams : std::nullopt}, 0, Needs::AdjoiningChannels),
+      epilogue)};
 }
 
 }  // namespace jitquant::runtime

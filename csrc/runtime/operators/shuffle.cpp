@@ -54,11 +54,11 @@ Results calls::shuffle(Context& context, Arguments& arguments) {
   const ImageShape from(operand.tensor.sizes, dims), to = shuffledShape(from, kind, factor);
 
   // A channel's qparams do not follow its values into other channels, so the values move as floats.
-  const Tensor input = operand.grid ? applyEpilogue(context, operand, dims, {.isTemporary = true})
-                                    : asFloats(context, operand.tensor, "the input");
-  const bool isLast = epilogue.isPlain() && !epilogue.outputGrid && !epilogue.total;
+  const Tensor input = operand.qparams ? applyEpilogue(context, operand, dims, {.isTemporary = true})
+                                       : asFloats(context, operand.tensor, "the input");
+  const bool isLast = epilogue.isPlain() && !epilogue.outputQParams && !epilogue.total;
   Sizes strides =
-      epilogue.planar && !epilogue.outputGrid ? contiguousStrides(to.sizes) : to.nhwcStrides(to.channels);
+      epilogue.isNchw && !epilogue.outputQParams ? contiguousStrides(to.sizes) : to.nhwcStrides(to.channels);
   const Tensor output = isLast ? context.allocate(to.sizes, strides, DType::Float)
                                : context.temporary(to.sizes, strides, DType::Float);
   if (kind == Shuffling::Channels) {

@@ -131,10 +131,10 @@ const float* packedFloats(const Tensor& tensor, int64_t count, const char* role)
   return reinterpret_cast<const float*>(packedData(tensor, DType::Float, count, role));
 }
 
-QParams qparamsOf(const OptionalTensor& grid, int64_t channels) {
-  if (!grid) return {};
+QParams qparamsOf(const OptionalTensor& tensor, int64_t channels) {
+  if (!tensor) return {};
   check(channels > 0, "a tensor without channels has no grid");
-  const float* data = packedFloats(*grid, 2 * channels, "a grid");
+  const float* data = packedFloats(*tensor, 2 * channels, "a grid");
   return {data, data + channels};
 }
 

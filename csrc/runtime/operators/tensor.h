@@ -70,7 +70,7 @@ int64_t broadcastStride(const Tensor& tensor, int64_t dim, int64_t rank);
 const uint8_t* packedData(const Tensor& tensor, DType dtype, int64_t count, const char* role);
 const float* packedFloats(const Tensor& tensor, int64_t count, const char* role);
 
-// `grid` is [2, channels]: the scales, then the zero points.
-QParams qparamsOf(const OptionalTensor& grid, int64_t channels);
+// `tensor` is [2, channels]: the scales, then the zero points.
+QParams qparamsOf(const OptionalTensor& tensor, int64_t channels);
 
 }  // namespace jitquant::runtime
