@@ -7,6 +7,10 @@
 #include "runtime/kernels/common/epilogue.h"
 #include "runtime/kernels/windows.h"
 
+#ifdef JITQUANT_HAS_DOT4
+#include "runtime/kernels/depthwise_square.h"
+#endif
+
 namespace jitquant::runtime {
 namespace {
 
@@ -258,11 +262,12 @@ struct DepthwiseSelector {
     if (params.weights.type == WeightType::Float32)
       return visit(Tag<DepthwiseKernel<FloatCells<float, float>>>());
     if (params.weights.takesFloats) return visit(Tag<DepthwiseKernel<FloatCells<float, uint8_t>>>());
-    if constexpr (kHasDot4) {
-      visit(Tag<DepthwiseKernel<WordCells>>());
-    } else {
-      visit(Tag<DepthwiseKernel<FloatCells<uint8_t, uint8_t>>>());
-    }
+#ifdef JITQUANT_HAS_DOT4
+    if (SquareDepthwiseKernel::takes(params)) return visit(Tag<SquareDepthwiseKernel>());
+    visit(Tag<DepthwiseKernel<WordCells>>());
+#else
+    visit(Tag<DepthwiseKernel<FloatCells<uint8_t, uint8_t>>>());
+#endif
   }
 };
 

@@ -146,6 +146,10 @@ class GemmKernel {
     for (int64_t v = 0; v < weights.count; ++v) weights.vectors[v] = weightsAt(matrix, first + v * kLanes);
     microkernel_.startWeights(weights);
     selectChannels(channel, width);
+    if constexpr (requires(RequantizedRows to) { microkernel_.runAndRequantize(to); }) {
+      const RequantizedRows to = epilogue_.requantizedRows(block.runs->outputRow);
+      if (to.output && block.runCount == 1) return microkernel_.runAndRequantize(to);
+    }
 
     const RowRun *run = block.runs, *end = run + block.runCount;
     for (int64_t row = 0, rows; row < block.count; row += rows) {

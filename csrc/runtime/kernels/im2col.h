@@ -37,6 +37,7 @@ class Im2colRows {
                             params.images * params.axes[0].inputs * params.axes[1].inputs * width_.inputs - 1,
                             params.channels)),
         copies_(workspace.take<uint8_t>(rowBufferBytes(blockRows, stride_, tileRows))),
+        zeroLine_(workspace.take<uint8_t>(isIndirect_ ? lineBytes_ + kSlackBytes : 0)),
         starts_(workspace.take<const uint8_t*>(blockRows * (isIndirect_ ? lines_ : 1))),
         floats_(workspace.take<float>(isPerWindow_ ? 4 * params.weights.k + kSlackBytes : 0)),
         qparams_(workspace.take<RowQParams>(isPerWindow_ ? blockRows : 0)),
@@ -60,6 +61,7 @@ class Im2colRows {
     Line at{line / height.outputs / depth.outputs, line / height.outputs % depth.outputs,
             line % height.outputs, group};
     if (tileRows_ && pointAtTiles(at, first % width.outputs, block)) return block;
+    if (isIndirect_ && (isPadded(depth) || isPadded(height))) block.zeros = fillZeroLine(group);
     if (!isIndirect_) pointAtRows(copies_, count, stride_, tileRows_, starts_);
     if (isPerWindow_ && params_.gains && !scaling_.gains) spreadGains();
     for (int64_t row = 0, x = first % width.outputs, length; row < count; row += length, x = 0) {
@@ -162,6 +164,16 @@ class Im2colRows {
     }
   }
 
+  // Returns the line if its products are all 0, as with the zero point that follows a ReLU.
+  const uint8_t* fillZeroLine(int64_t group) {
+    if (group == zeroLineGroup_) return skippedLine_;
+    zeroLineGroup_ = group;
+    copyTaps(zeroLine_, nullptr, 0, group);
+    bool addsNothing = params_.input.qparams.scales;
+    for (int64_t i = 0; i < tapBytes_; ++i) addsNothing &= zeroLine_[i] == kActivationOffset;
+    return skippedLine_ = addsNothing ? zeroLine_ : nullptr;
+  }
+
   // These three make the windows of `count` outputs of one line, from output `x` on.
 
   void copyWindows(const Line& at, int64_t x, int64_t count, uint8_t* rows) const {
@@ -188,12 +200,9 @@ class Im2colRows {
     const int64_t stride = width_.stride, lines = lines_, step = stride * pixelBytes_;
     const Interior interior = interiorOf(x, count);
     forInputLines(at, [&](int64_t index, const uint8_t* line) {
+      for (int64_t i = 0; !line && i < count; ++i) starts[i * lines + index] = zeroLine_;
+      if (!line) return;
       uint8_t* own = rows + index * lineBytes_;
-      if (!line) {
-        copyTaps(own, nullptr, 0, at.group);
-        for (int64_t i = 0; i < count; ++i) starts[i * lines + index] = own;
-        return;
-      }
       for (int64_t i = interior.inner, offset = (interior.start + i * stride) * pixelBytes_;
            i < interior.outer; ++i, offset += step)
         starts[i * lines + index] = line + offset;
@@ -237,7 +246,9 @@ class Im2colRows {
   const bool isPerWindow_, tapsAdjoin_, isIndirect_, isScattered_;
   const uint8_t* inputEnd_;
   Normalization scaling_;
-  uint8_t* copies_;
+  int64_t zeroLineGroup_ = -1;
+  const uint8_t* skippedLine_ = nullptr;
+  uint8_t *copies_, *zeroLine_;
   const uint8_t** starts_;
   float* floats_;  // the gains and offsets of a window, and that window scaled and as it is
   RowQParams* qparams_;

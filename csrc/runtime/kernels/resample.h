@@ -101,7 +101,6 @@ class ResampleKernel {
   }
 
   void pickValues(const Piece piece, int64_t outputRow, int64_t channel, int64_t width) const {
-    using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
     const Taps across = params_.axes[2];
     const Line* lines = lines_;
     const int64_t stride = params_.input.stride, outputStride = params_.epilogue.output.stride;

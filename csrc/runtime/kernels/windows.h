@@ -19,6 +19,10 @@ inline int64_t spanOf(const Axis& axis, int64_t outputs) {
   return (outputs - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1;
 }
 
+inline bool isPadded(const Axis& axis) {
+  return axis.origin < 0 || axis.origin + spanOf(axis, axis.outputs) > axis.inputs;
+}
+
 inline bool isScattered(const ConvParams& params) {
   for (const Axis& axis : params.axes) {
     if (axis.resultSize != axis.outputs) return true;

@@ -49,7 +49,7 @@ struct Int8Loops {
     JITQUANT_UNROLL
     for (int i = 0; i < (kHasTwoChains ? Rows * Vectors : 0); ++i)
       accumulators[i / Vectors][i % Vectors] += others[i / Vectors][i % Vectors];
-    storeAccumulators(accumulators, tile.accumulators);
+    finishTile(accumulators, tile);
   }
 
   // For a tile that leaves no registers for the weights of eight inputs.
@@ -68,7 +68,7 @@ struct Int8Loops {
             for (int v = 0; v < Vectors; ++v) accumulators[r][v] = dot(accumulators[r][v], values, words[v]);
           }
         });
-    storeAccumulators(accumulators, tile.accumulators);
+    finishTile(accumulators, tile);
   }
 };
 

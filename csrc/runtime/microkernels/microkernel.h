@@ -11,9 +11,10 @@
 //   startBlock(rows)        before the N blocks that meet these rows
 //   startWeights(weights)   before the chunks that meet this N block
 //   run(row, count, accumulators)    fills accumulators[count][kNRVectors]
+//   runAndRequantize(to)    optional: the whole block, straight from the registers to the output
 #pragma once
 
-#include "runtime/kernels/common/quantize_rows.h"
+#include "runtime/kernels/common/requantize.h"
 
 namespace jitquant::runtime {
 namespace {
@@ -51,6 +52,7 @@ struct RowBlock {
   int64_t runCount = 0;
   const RowQParams* qparams = nullptr;  // if each row has its own
   const float* groupSums = nullptr;     // for Int4: [row][group], the sum of the row's values
+  const uint8_t* zeros = nullptr;       // a segment that starts here adds nothing to the accumulators
 };
 
 // An N block: up to kNR outputs.

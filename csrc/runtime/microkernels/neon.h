@@ -42,7 +42,7 @@ struct NeonDotLoops {
               accumulators[r][v] = dotWithLane<1>(accumulators[r][v], values[r], second);
           }
         });
-    storeAccumulators(accumulators, tile.accumulators);
+    finishTile(accumulators, tile);
   }
 };
 

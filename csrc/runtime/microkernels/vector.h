@@ -40,6 +40,9 @@ struct RegisterTile {
   const float* groupSums;  // Int4: [row][step]
   Floats* accumulators;    // [row][kNRVectors]; they may hold ints
   Prefetcher prefetcher;
+  const uint8_t* zeros;                // see RowBlock
+  const RequantizedRows* requantized;  // if it is set, the tile goes to `output`, and not to `accumulators`
+  uint8_t* output;
 };
 
 template <int Rows, int Vectors, typename Accumulator>
@@ -51,6 +54,21 @@ inline void storeAccumulators(const Accumulator (&accumulators)[Rows][Vectors], 
   }
 }
 
+template <int Rows, int Vectors>
+inline void finishTile(const Ints (&accumulators)[Rows][Vectors], RegisterTile& tile) {
+  if (!tile.requantized) return storeAccumulators(accumulators, tile.accumulators);
+  requantizeTile(accumulators, *tile.requantized, tile.output);
+  tile.output += Rows * tile.requantized->stride;
+}
+
+template <int Rows>
+inline bool areAll(const uint8_t* const* starts, int64_t step, const uint8_t* address) {
+  for (int r = 0; r < Rows; ++r) {
+    if (starts[r * step] != address) return false;
+  }
+  return true;
+}
+
 // The loop over K. It calls `step(rows, offset, weights)`, and then advances both by these many bytes.
 template <int Rows, int Vectors, int Prefetches, int64_t RowStep, int64_t WeightStep, typename Step>
 inline void forKSteps(RegisterTile& tile, int64_t steps, Step step) {
@@ -60,8 +78,14 @@ inline void forKSteps(RegisterTile& tile, int64_t steps, Step step) {
   for (int v = 0; v < Vectors; ++v) weights[v] = tile.weights[v];
   for (int64_t segment = 0; segment < tile.segments; ++segment) {
     const int64_t length = steps * RowStep;
+    const uint8_t* const* starts = tile.starts + segment;
+    if (starts[0] == tile.zeros && areAll<Rows>(starts, tile.segments, tile.zeros)) {
+      JITQUANT_UNROLL
+      for (int v = 0; v < Vectors; ++v) weights[v] += steps * WeightStep;
+      continue;
+    }
     JITQUANT_UNROLL
-    for (int r = 0; r < Rows; ++r) rows[r] = tile.starts[r * tile.segments + segment] + length;
+    for (int r = 0; r < Rows; ++r) rows[r] = starts[r * tile.segments] + length;
     // Counting up to zero saves a register.
     for (int64_t offset = -length; offset != 0; offset += RowStep) {
       prefetcher.step<Prefetches>();
@@ -97,7 +121,7 @@ class VectorMicrokernel {
 
   // Spreads the prefetches of the next N block evenly over this one's steps.
   void startBlock(const RowBlock& block) {
-    block_ = &block;
+    block_ = &block, tile_.zeros = block.zeros;
     if (staysInL1_) return;
     int64_t prefetches = 0;
     for (int64_t row = 0, rows; row < block.count; row += rows) {
@@ -116,17 +140,29 @@ class VectorMicrokernel {
   }
 
   void run(int64_t row, int64_t rows, Floats* accumulators) {
+    tile_.requantized = nullptr;
+    runTiles(row, rows, accumulators);
+  }
+
+  void runAndRequantize(const RequantizedRows& to)
+    requires(kAccumulatesInts)
+  {
+    tile_.requantized = &to, tile_.output = to.output;
+    runTiles(0, block_->count, nullptr);
+  }
+
+ private:
+  void runTiles(int64_t row, int64_t rows, Floats* accumulators) {
     forTiles(rows, [&](int64_t done, int64_t height, int64_t count) {
       tile_.starts = block_->starts + (row + done) * tile_.segments;
       if (kWeightType == WeightType::Int4) tile_.groupSums = block_->groupSums + (row + done) * steps_;
-      tile_.accumulators = accumulators + done * kNRVectors;
+      if (accumulators) tile_.accumulators = accumulators + done * kNRVectors;
       withConstant<kNRVectors>(vectors_, [&](auto v) {
         withConstant<kMR>(height, [&](auto r) { multiplyTiles<r.value, v.value>(tile_, count); });
       });
     });
   }
 
- private:
   // Calls `body(first row, height, count)`, for the fewest tiles of nearly equal height.
   template <typename Body>
   static void forTiles(int64_t rows, Body body) {
@@ -145,10 +181,11 @@ class VectorMicrokernel {
     RegisterTile tile = given;
     for (; count > 0; --count) {
       Loops::template multiply<Rows, Vectors>(tile);
-      tile.starts += Rows * tile.segments, tile.accumulators += Rows * kNRVectors;
+      tile.starts += Rows * tile.segments;
+      if (!tile.requantized) tile.accumulators += Rows * kNRVectors;
       if (kWeightType == WeightType::Int4) tile.groupSums += Rows * tile.steps;
     }
-    given.prefetcher.next = tile.prefetcher.next;
+    given.prefetcher.next = tile.prefetcher.next, given.output = tile.output;
   }
 
   const int64_t steps_;

@@ -29,18 +29,14 @@ inline void narrow(uint8_t* to, Ints values) {
   _mm_storel_epi64(reinterpret_cast<__m128i*>(to), _mm_packus_epi16(halves, halves));
 }
 
-inline void narrow(uint8_t* to, const Ints (&values)[4]) {
-  const __m256i bytes = _mm256_packus_epi16(_mm256_packs_epi32(__m256i(values[0]), __m256i(values[1])),
-                                            _mm256_packs_epi32(__m256i(values[2]), __m256i(values[3])));
-  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
-                      _mm256_permutevar8x32_epi32(bytes, __m256i(Ints{0, 4, 1, 5, 2, 6, 3, 7})));
-}
-
-inline void narrow(uint8_t* to, const Ints (&values)[2]) {
-  const __m256i halves = _mm256_packs_epi32(__m256i(values[0]), __m256i(values[1]));
-  const __m256i bytes =
-      _mm256_permutevar8x32_epi32(_mm256_packus_epi16(halves, halves), __m256i(Ints{0, 4, 1, 5}));
-  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_castsi256_si128(bytes));
+template <int Count>
+inline Ints toBytes(const Floats (&x)[Count]) {
+  const auto halves = [&](int first) {
+    return _mm256_packs_epi32(_mm256_cvtps_epi32(x[first]),
+                              _mm256_cvtps_epi32(x[first + (first + 1 < Count)]));
+  };
+  return Ints(_mm256_permutevar8x32_epi32(_mm256_packus_epi16(halves(0), halves(Count > 2 ? 2 : 0)),
+                                          __m256i(Ints{0, 4, 1, 5, 2, 6, 3, 7})));
 }
 
 inline Floats sqrt(Floats x) {
@@ -74,12 +70,24 @@ inline Floats zipHigh(Floats a, Floats b) {
 #ifndef JITQUANT_DOT_ENCODING
 #define JITQUANT_DOT_ENCODING "vex"
 #endif
+#define JITQUANT_HAS_DOT4
 constexpr bool kHasDot4 = true;
 
 inline Ints dot(Ints accumulators, Ints values, Ints weights) {
   // With the intrinsic, g++ 12 copies each accumulator to another register and back.
   asm("%{" JITQUANT_DOT_ENCODING "%} vpdpbusd %2, %1, %0" : "+x"(accumulators) : "x"(values), "x"(weights));
   return accumulators;
+}
+
+template <int Lines>
+inline void interleave(const uint8_t* const (&lines)[4], int64_t offset, Ints (&words)[2]) {
+  const auto line = [&](int i) {
+    const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(lines[i] + offset));
+    return _mm256_permutevar8x32_epi32(_mm256_castsi128_si256(bytes), __m256i(Ints{0, 2, 0, 0, 1, 3}));
+  };
+  const __m256i upper = _mm256_unpacklo_epi8(line(0), line(1)),
+                lower = _mm256_unpacklo_epi8(line(2), line(Lines - 1));
+  words[0] = Ints(_mm256_unpacklo_epi16(upper, lower)), words[1] = Ints(_mm256_unpackhi_epi16(upper, lower));
 }
 #else
 constexpr bool kHasDot4 = false;

@@ -50,18 +50,15 @@ inline void narrow(uint8_t* to, Ints values, int64_t count) {
   _mm_mask_storeu_epi8(to, (1U << count) - 1, _mm512_cvtepi32_epi8(__m512i(values)));
 }
 
-inline void narrow(uint8_t* to, const Ints (&values)[4]) {
-  const __m512i bytes = _mm512_packus_epi16(_mm512_packs_epi32(__m512i(values[0]), __m512i(values[1])),
-                                            _mm512_packs_epi32(__m512i(values[2]), __m512i(values[3])));
+template <int Count>
+inline Ints toBytes(const Floats (&x)[Count]) {
+  const auto halves = [&](int first) {
+    return _mm512_packs_epi32(_mm512_cvtps_epi32(x[first]),
+                              _mm512_cvtps_epi32(x[first + (first + 1 < Count)]));
+  };
   const Ints order{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
-  _mm512_storeu_si512(to, _mm512_permutexvar_epi32(__m512i(order), bytes));
-}
-
-inline void narrow(uint8_t* to, const Ints (&values)[2]) {
-  const __m512i halves = _mm512_packs_epi32(__m512i(values[0]), __m512i(values[1]));
-  const Ints order{0, 4, 8, 12, 1, 5, 9, 13};
-  const __m512i bytes = _mm512_permutexvar_epi32(__m512i(order), _mm512_packus_epi16(halves, halves));
-  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_castsi512_si256(bytes));
+  return Ints(
+      _mm512_permutexvar_epi32(__m512i(order), _mm512_packus_epi16(halves(0), halves(Count > 2 ? 2 : 0))));
 }
 
 inline Ints toWords(const Ints (&values)[4]) {
@@ -104,12 +101,28 @@ inline Floats zipHigh(Floats a, Floats b) {
 }
 
 #ifdef __AVX512VNNI__
+#define JITQUANT_HAS_DOT4
 constexpr bool kHasDot4 = true;
 
 inline Ints dot(Ints accumulators, Ints values, Ints weights) {
   // With the intrinsic, g++ 12 copies each accumulator to another register and back.
   asm("vpdpbusd %2, %1, %0" : "+v"(accumulators) : "v"(values), "v"(weights));
   return accumulators;
+}
+
+template <int Lines>
+inline void interleave(const uint8_t* const (&lines)[4], int64_t offset, Ints (&words)[2]) {
+  const auto line = [&](int i) {
+    return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(lines[i] + offset));
+  };
+  const __m512i upper = _mm512_inserti64x4(_mm512_castsi256_si512(line(0)), line(1), 1),
+                third = _mm512_castsi256_si512(line(2)),
+                lower = Lines == 4 ? _mm512_inserti64x4(third, line(3), 1) : third;
+  const Ints order{0, 8, 16, 24, 1, 9, 17, 25, 2, 10, 18, 26, 3, 11, 19, 27};
+  const __m512i transposed = _mm512_set4_epi32(0x0f0b0703, 0x0e0a0602, 0x0d090501, 0x0c080400);
+  words[0] = Ints(_mm512_shuffle_epi8(_mm512_permutex2var_epi32(upper, __m512i(order), lower), transposed));
+  words[1] =
+      Ints(_mm512_shuffle_epi8(_mm512_permutex2var_epi32(upper, __m512i(order + 4), lower), transposed));
 }
 #else
 constexpr bool kHasDot4 = false;

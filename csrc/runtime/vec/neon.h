@@ -31,17 +31,13 @@ inline void narrow(uint8_t* to, Ints values) {
   __builtin_memcpy(to, &word, sizeof(word));
 }
 
-inline int16x8_t toHalves(Ints low, Ints high) {
-  return vuzp1q_s16(vreinterpretq_s16_s32(low), vreinterpretq_s16_s32(high));
-}
-
-inline void narrow(uint8_t* to, const Ints (&values)[4]) {
-  vst1q_u8(to, vuzp1q_u8(vreinterpretq_u8_s16(toHalves(values[0], values[1])),
-                         vreinterpretq_u8_s16(toHalves(values[2], values[3]))));
-}
-
-inline void narrow(uint8_t* to, const Ints (&values)[2]) {
-  vst1_u8(to, vqmovun_s16(toHalves(values[0], values[1])));
+template <int Count>
+inline Ints toBytes(const Floats (&x)[Count]) {
+  const auto halves = [&](int first) {
+    return vqmovn_high_s32(vqmovn_s32(vcvtnq_s32_f32(x[first])),
+                           vcvtnq_s32_f32(x[first + (first + 1 < Count)]));
+  };
+  return vreinterpretq_s32_u8(vqmovun_high_s16(vqmovun_s16(halves(0)), halves(Count > 2 ? 2 : 0)));
 }
 
 inline Floats sqrt(Floats x) {
@@ -70,6 +66,7 @@ inline Floats zipHigh(Floats a, Floats b) {
 }
 
 #ifdef __ARM_FEATURE_DOTPROD
+#define JITQUANT_HAS_DOT4
 constexpr bool kHasDot4 = true;
 
 inline Ints dot(Ints accumulators, Ints values, Ints weights) {
@@ -78,6 +75,15 @@ inline Ints dot(Ints accumulators, Ints values, Ints weights) {
 #else
   return vdotq_s32(accumulators, vreinterpretq_s8_s32(values), vreinterpretq_s8_s32(weights));
 #endif
+}
+
+template <int Lines>
+inline void interleave(const uint8_t* const (&lines)[4], int64_t offset, Ints (&words)[2]) {
+  const auto line = [&](int i) { return vcombine_u8(vld1_u8(lines[i] + offset), uint8x8_t{}); };
+  const uint16x8_t upper = vreinterpretq_u16_u8(vzip1q_u8(line(0), line(1))),
+                   lower = vreinterpretq_u16_u8(vzip1q_u8(line(2), line(Lines - 1)));
+  words[0] = vreinterpretq_s32_u16(vzip1q_u16(upper, lower)),
+  words[1] = vreinterpretq_s32_u16(vzip2q_u16(upper, lower));
 }
 #else
 constexpr bool kHasDot4 = false;

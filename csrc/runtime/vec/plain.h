@@ -10,8 +10,14 @@ inline Ints loadBytes(const void* from, int64_t count) {
   return bytes;
 }
 
+// A call of memcpy would make the caller save its vector registers.
 inline void storeBytes(void* to, Ints bytes, int64_t count) {
-  __builtin_memcpy(to, &bytes, count);
+#pragma GCC unroll 8
+  for (int64_t part = sizeof(Ints) / 2; part > 0; part /= 2) {
+    const int64_t done = count & (sizeof(Ints) - 2 * part);
+    if (count & part)
+      __builtin_memcpy(static_cast<uint8_t*>(to) + done, reinterpret_cast<uint8_t*>(&bytes) + done, part);
+  }
 }
 
 inline Ints widen(const uint8_t* from, int64_t count) {

@@ -21,11 +21,6 @@ inline void narrow(uint8_t* to, Ints values) {
   for (int lane = 0; lane < kLanes; ++lane) to[lane] = static_cast<uint8_t>(values[lane]);
 }
 
-template <int Vectors>
-inline void narrow(uint8_t* to, const Ints (&values)[Vectors]) {
-  for (int v = 0; v < Vectors; ++v) narrow(to + v * kLanes, values[v]);
-}
-
 inline Floats sqrt(Floats x) {
   for (int lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
   return x;
@@ -42,6 +37,14 @@ constexpr float kWholeNumbers = 3 << 22;
 
 inline Ints nearest(Floats x) {
   return (Ints(x + kWholeNumbers) & 0x7fffff) - (1 << 22);
+}
+
+template <int Count>
+inline Ints toBytes(const Floats (&x)[Count]) {
+  Ints bytes{};
+  for (int i = 0; i < Count; ++i)
+    narrow(reinterpret_cast<uint8_t*>(&bytes) + i * kLanes, nearest(max(x[i], Floats{})));
+  return bytes;
 }
 
 inline Floats floor(Floats x) {

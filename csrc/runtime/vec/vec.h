@@ -2,7 +2,8 @@
 //
 //   kMR, kNRVectors         the rows and vectors of the GEMM microkernel's tile
 //   loadBytes, storeBytes   fewer bytes than a vector has
-//   widen, narrow           kLanes bytes, or fewer, to ints, and ints from 0 to 255 back; also 2 or 4 vectors
+//   widen, narrow           kLanes bytes, or fewer, to ints, and ints from 0 to 255 back
+//   toBytes                 rounds up to four vectors of at most 255 to bytes; NaN and negative values give 0
 //   toWords                 four vectors of ints from 0 to 255 to the four bytes of each lane
 //   max, min                which give their second operand if either is NaN
 //   nearest, fma, sqrt, zipLow, zipHigh
@@ -10,6 +11,7 @@
 //   powerOfTwo              2^x, given the curve of 2^f for f from 0 to 1
 //   dot                     adds to each lane the products of its eight uint8 values and eight int8 weights;
 //                           if kHasDot4, also of four, which may have any size
+//   interleave              if kHasDot4: 2 * kLanes bytes of 3 or 4 lines to a word for each position
 //
 // Without VNNI, `dot` adds the products of bytes 0 and 1 of both words in 16 bits, and likewise of bytes 2
 // and 3. The packed weights leave room for that. Its values must have kActivationOffset taken off, by
@@ -38,6 +40,7 @@ constexpr int64_t kVectorBytes = sizeof(Floats);
 constexpr float kInfinity = __builtin_inff();
 
 using Words = uint32_t __attribute__((vector_size(sizeof(Floats))));
+using Bytes = uint8_t __attribute__((vector_size(sizeof(Floats))));
 using LooseInts = int32_t __attribute__((vector_size(sizeof(Floats)), aligned(1), may_alias));
 using LooseWord = int32_t __attribute__((aligned(1), may_alias));
 using LooseFloat = float __attribute__((may_alias));
@@ -131,6 +134,13 @@ inline void finishStreaming() {
 
 inline void store(uint8_t* to, Ints values, int64_t count = kLanes) {
   count >= kLanes ? narrow(to, values) : narrow(to, values, count);
+}
+
+// The first `count` bytes, where those of `Vectors` whole vectors are the most likely.
+template <int Vectors>
+inline void storeQuantized(uint8_t* to, Ints bytes, int64_t count) {
+  if (Vectors == 3 || count < Vectors * kLanes) return storeBytes(to, bytes, count);
+  __builtin_memcpy(to, &bytes, Vectors * kLanes);
 }
 
 // NaN becomes `low`.

@@ -9,8 +9,8 @@
 // neither on its place in the batch nor on the microkernel.
 #pragma once
 
-#include "runtime/kernels/common/epilogue_loops.h"
 #include "runtime/kernels/common/interpreter.h"
+#include "runtime/kernels/common/requantize.h"
 
 namespace jitquant::runtime {
 namespace {
@@ -75,6 +75,17 @@ class EpilogueKernel {
              store_ == Store::Float ? 4 : 1);
   }
 
+  // For a kernel that can requantize in its registers, in place of `run`. If there is more to do, it has no
+  // output.
+  RequantizedRows requantizedRows(int64_t outputRow) const {
+    if (store_ != Store::Folded || type_ != TileType::Int32) return {};
+    Floats lows[kEpilogueVectors];
+    for (int64_t v = 0; v < kEpilogueVectors; ++v) lows[v] = channels_[v * kLanes < width_ ? v : 0].low;
+    EpiloguePass pass{};
+    aimAtOutput(pass, outputRow);
+    return {channels_, toBytes(lows), pass.output, pass.outputStride, width_};
+  }
+
  private:
   void selectVector(int64_t v, int64_t lanes, const Scaling& scaling) {
     const int64_t channel = channel_ + v * kLanes;
@@ -91,14 +102,13 @@ class EpilogueKernel {
     own.requantizing = to;
     if (isBuffered_) {
       ChannelVector& last = channels_[kEpilogueVectors + v];
-      last.affine = last.requantizing = to;
+      last.affine = to;
       last.low = splat(qparams.scales ? 0 : -kInfinity), last.high = splat(qparams.scales ? 255 : kInfinity);
-      if (lanes < kLanes) last.affine = {}, last.low = splat(-kInfinity), last.high = splat(kInfinity);
     }
-    if (store_ != Store::Folded || lanes < kLanes) return;
+    if (store_ != Store::Folded) return;
     own.affine = {own.affine.scale * to.scale, fma(own.affine.bias, to.scale, to.bias)};
-    own.low = min(max(fma(own.low, to.scale, to.bias), splat(0)), splat(255));
     own.high = max(min(fma(own.high, to.scale, to.bias), splat(255)), splat(0));
+    own.low = min(max(fma(own.low, to.scale, to.bias), splat(0)), own.high);
   }
 
   EpiloguePass passOf(const Tile& tile) const {

@@ -107,18 +107,12 @@ template <TileType T, Curve C, Store S, int Whole>
     if constexpr (S == Store::Float) {
       each([&](int v) { store(reinterpret_cast<float*>(pass.output) + v * kLanes, x[v], lanes); });
     } else {
-      Ints values[kVectors];
       each([&](int v) {
         const ChannelVector& own = channels[v];
-        values[v] = S == Store::Folded
-                        ? toQuantized(x[v], own.low, own.high)
-                        : toQuantized(fma(x[v], own.requantizing.scale, own.requantizing.bias));
+        x[v] = S == Store::Folded ? min(max(x[v], own.low), own.high)
+                                  : min(splat(255), fma(x[v], own.requantizing.scale, own.requantizing.bias));
       });
-      if constexpr (kVectors == 1) {
-        store(pass.output, values[0], lanes);
-      } else {
-        narrow(pass.output, values);
-      }
+      storeQuantized<kVectors>(pass.output, toBytes(x), kVectors * lanes);
     }
   }
 }
@@ -133,10 +127,7 @@ struct EpilogueLoops {
 
 template <TileType T, Curve C, Store S>
 constexpr EpilogueLoops epilogueLoopsOf() {
-  // A partial vector is never folded.
-  EpilogueLoops loops{
-      epilogueLoop < T, C,      S == Store::Folded ? Store::Requantized : S, 0 >, epilogueLoop<T, C, S, 1>,
-      nullptr,          nullptr};
+  EpilogueLoops loops{epilogueLoop<T, C, S, 0>, epilogueLoop<T, C, S, 1>, nullptr, nullptr};
   if constexpr (C != Curve::Other)
     loops.two = epilogueLoop<T, C, S, 2>, loops.four = epilogueLoop<T, C, S, 4>;
   return loops;
