@@ -87,7 +87,8 @@ struct Epilogue {
   InputRows other = {};
   OutputRows output = {};
   const ProgramParams* program = nullptr;
-  int64_t firstChannel = 0;  // of the output, at which the kernel's own channels start
+  int64_t firstChannel = 0, firstRow = 0;  // of the output, at which the kernel's own start
+  const float* slopes = nullptr;           // of a LeakyReLU, for each channel, in place of `alpha`
 };
 
 struct Weights {

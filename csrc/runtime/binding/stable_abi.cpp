@@ -3,19 +3,23 @@
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
 
-#ifdef __linux__
-#include <sys/mman.h>
-#endif
-
 #include <utility>
 
 #include "runtime/isa.h"
 #include "runtime/operators/calls.h"
+#include "runtime/operators/result_pool.h"
+
+// It is in the stable ABI from torch 2.11 on. With 2.10 it is null, and torch allocates all results.
+extern "C" [[gnu::weak, gnu::visibility("default")]] AOTITorchError torch_from_blob(
+    void* data, int64_t rank, const int64_t* sizes, const int64_t* strides, int64_t offset, int32_t dtype,
+    int32_t deviceType, int32_t deviceIndex, AtenTensorHandle* result, int32_t layout,
+    const uint8_t* metadata, int64_t metadataBytes, void (*deleter)(void* data, void* context),
+    void* context);
 
 namespace jitquant::runtime {
 namespace {
 
-constexpr size_t kMaxOperands = 32;
+constexpr size_t kMaxOperands = 40;
 
 // torch's codes, in the order of DType.
 const std::array<int32_t, 10>& dtypeCodes() {
@@ -34,17 +38,23 @@ ThreadPool torchThreads() {
           }};
 }
 
-// The C library gives large blocks back to the system. Faulting them in again, page by page, can take longer
-// than the kernel that fills them.
-void askForHugePages([[maybe_unused]] const Tensor& tensor) {
-#ifdef __linux__
-  constexpr uintptr_t kHugePage = 2 << 20;
-  const uintptr_t bytes = tensor.numel() * bytesOf(tensor.dtype);
-  if (bytes < 2 * kHugePage) return;
-  const auto start = reinterpret_cast<uintptr_t>(tensor.data);
-  const uintptr_t first = (start + kHugePage - 1) & -kHugePage;
-  madvise(reinterpret_cast<void*>(first), (start + bytes - first) & -kHugePage, MADV_HUGEPAGE);
-#endif
+int64_t storageBytes(SizesView sizes, SizesView strides, DType dtype) {
+  if (productOf(sizes) == 0) return 0;
+  int64_t elements = 1;
+  for (size_t dim = 0; dim < sizes.size(); ++dim) elements += (sizes[dim] - 1) * strides[dim];
+  return productOf(std::array{elements, bytesOf(dtype)});
+}
+
+AtenTensorHandle pooledTensor(SizesView sizes, SizesView strides, int32_t dtype, int64_t bytes) {
+  const PooledBlock block = takeFromPool(bytes);
+  if (!block.data) return nullptr;
+  const auto giveBack = [](void* data, void* size) { giveToPool({data, reinterpret_cast<intptr_t>(size)}); };
+  AtenTensorHandle handle = nullptr;
+  STABLE_TORCH_ERROR_CODE_CHECK(torch_from_blob(block.data, std::ssize(sizes), sizes.data(), strides.data(),
+                                                0, dtype, aoti_torch_device_type_cpu(), -1, &handle,
+                                                aoti_torch_layout_strided(), nullptr, 0, giveBack,
+                                                reinterpret_cast<void*>(static_cast<intptr_t>(block.bytes))));
+  return handle;
 }
 
 // Owns the handles of the arguments, and of the tensors that the op makes.
@@ -80,14 +90,17 @@ class TorchContext final : public Context {
   }
 
   Tensor allocate(SizesView sizes, SizesView strides, DType dtype) override {
+    const int32_t code = dtypeCodes()[static_cast<size_t>(dtype)];
+    const int64_t bytes = storageBytes(sizes, strides, dtype);
     AtenTensorHandle handle = nullptr;
-    check(aoti_torch_empty_strided(std::ssize(sizes), sizes.data(), strides.data(),
-                                   dtypeCodes()[static_cast<size_t>(dtype)], aoti_torch_device_type_cpu(), -1,
-                                   &handle) == AOTI_TORCH_SUCCESS,
-          "not enough memory for a tensor with sizes ", Shown{sizes});
-    const Tensor tensor = adopt(handle);
-    askForHugePages(tensor);
-    return tensor;
+    if (bytes >= kMinPooledBytes && torch_from_blob) {
+      handle = pooledTensor(sizes, strides, code, bytes);
+    } else {
+      aoti_torch_empty_strided(std::ssize(sizes), sizes.data(), strides.data(), code,
+                               aoti_torch_device_type_cpu(), -1, &handle);
+    }
+    check(handle, "not enough memory for a tensor with sizes ", Shown{sizes});
+    return adopt(handle);
   }
 
   Tensor view(const Tensor& base, void* data, SizesView sizes, SizesView strides) override {

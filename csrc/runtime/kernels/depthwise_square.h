@@ -33,7 +33,7 @@ class SquareDepthwiseKernel {
 
   void run(Range tasks) {
     const auto& [depth, height, width] = params_.axes;
-    for (int64_t x = 0; x < width.inputs; ++x)
+    for (int64_t x = 0; (isPadded(depth) || isPadded(height)) && x < width.inputs; ++x)
       copyBytes(zeroLine_ + x * params_.input.stride, params_.zeros, params_.channels);
     const bool isShorter = roundUp(width.outputs, kOutputs - 1) < roundUp(width.outputs, kOutputs);
     slide_ = isShorter ? slideFor<kOutputs - 1>(width) : slideFor<kOutputs>(width);

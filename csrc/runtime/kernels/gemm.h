@@ -198,7 +198,8 @@ class GemmKernel {
   // The CPU does not foresee accesses that lie a whole row apart.
   void prefetchFloatRows(const RowRun& part, int64_t channel, int64_t width) const {
     const auto prefetch = [&](const void* data, int64_t stride) {
-      const float* row = static_cast<const float*>(data) + part.outputRow * stride + channel;
+      const float* row =
+          static_cast<const float*>(data) + (params_.epilogue.firstRow + part.outputRow) * stride + channel;
       for (int64_t i = 0; i < part.count; ++i, row += stride * layout_.outputStep) {
         for (int64_t c = 0; c < width; c += kCacheLine / 4) __builtin_prefetch(row + c);
       }

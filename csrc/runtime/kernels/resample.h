@@ -6,6 +6,12 @@
 namespace jitquant::runtime {
 namespace {
 
+inline int64_t maxTapsOf(const Taps& axis) {
+  int64_t taps = 0;
+  for (int64_t i = 0; i < axis.outputs; ++i) taps = max(taps, axis.starts[i + 1] - axis.starts[i]);
+  return taps;
+}
+
 class ResampleKernel {
  public:
   ResampleKernel(const ResampleParams& params, int64_t, Workspace& workspace)
@@ -61,12 +67,6 @@ class ResampleKernel {
   struct Piece {
     int64_t row, x, count, lines;
   };
-
-  static int64_t maxTapsOf(const Taps& axis) {
-    int64_t taps = 0;
-    for (int64_t i = 0; i < axis.outputs; ++i) taps = max(taps, axis.starts[i + 1] - axis.starts[i]);
-    return taps;
-  }
 
   template <typename Body>
   void forOutputLines(int64_t first, int64_t rows, Body body) {

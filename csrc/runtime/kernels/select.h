@@ -12,6 +12,9 @@
 #ifdef __AVX512VNNI__
 #include "runtime/microkernels/amx.h"
 #endif
+#ifdef JITQUANT_HAS_DOT4
+#include "runtime/microkernels/narrow.h"
+#endif
 #ifdef __ARM_FEATURE_DOTPROD
 #include "runtime/microkernels/neon.h"
 #endif
@@ -53,6 +56,11 @@ struct ConvSelector {
     const Weights& weights = params.weights;
     if (weights.type == WeightType::Float32) return visit(Tag<GemmKernel<Im2colRows, FloatMicrokernel>>());
     if (weights.takesFloats) return visit(Tag<GemmKernel<Im2colRows, WideningMicrokernel>>());
+#ifdef JITQUANT_HAS_DOT4
+    if (weights.n <= NarrowMicrokernel::kMaxOutputs &&
+        params.axes[2].taps * params.channels / params.groups >= kVectorBytes)
+      return visit(Tag<GemmKernel<Im2colRows, NarrowMicrokernel>>());
+#endif
     selectInt8<Im2colRows>(outputPixelsOf(params), visit);
   }
 };

@@ -10,9 +10,9 @@
 #include "runtime/kernels/pack_floats.h"
 #include "runtime/kernels/pointwise.h"
 #include "runtime/kernels/reduce.h"
-#include "runtime/kernels/resample.h"
 #include "runtime/kernels/rope.h"
 #include "runtime/kernels/select.h"
+#include "runtime/kernels/upsample.h"
 
 namespace jitquant::runtime {
 namespace {
@@ -23,7 +23,7 @@ constexpr Kernels tableWith() {
           kernelOf<PackFloatsParams, Only<PackFloatsKernel>>(),
           kernelOf<ConvParams, Conv>(),
           kernelOf<ConvParams, DepthwiseSelector>(),
-          kernelOf<ResampleParams, Only<ResampleKernel>>(),
+          kernelOf<ResampleParams, ResampleSelector>(),
           kernelOf<ElementwiseParams, Only<ElementwiseKernel>>(),
           kernelOf<MomentsParams, Only<MomentsKernel>>(),
           kernelOf<NormParams, Only<NormKernel>>(),

@@ -8,6 +8,7 @@ Call* callOf(OpKind kind) {
       // clang-format off
     case Linear: case LinearV2: return calls::linear;
     case Conv: case ConvV2: return calls::conv;
+    case ConvBlock: return calls::convBlock;
     case Elementwise: case ElementwiseV2: return calls::elementwise;
     case GroupNorm: case GroupNormV2: return calls::groupNorm;
     case Pool: case PoolV2: return calls::pool;

@@ -68,7 +68,7 @@ using Call = Results(Context&, Arguments&);
 namespace calls {
 Call linear, conv, elementwise, groupNorm, pool, resize, cat, norm, imageNorm, attention, rotate, recurrent,
     cell, embedding, tiedEmbedding, embeddingBag, shuffle, matmul, pointwise, softmax, reduce;
-Call rearrange, gather;
+Call convBlock, rearrange, gather;
 Call cachedAttention, appendCache, stackCache;
 Call packWeight, packDepthwise, arrangeConv, packTable;
 }  // namespace calls

@@ -119,13 +119,13 @@ ImageShape Conv::outputShape(const ImageShape& input) const {
   return input.with(geometry.outputChannels, outputExtents(geometry, input.extents));
 }
 
-Launch<ConvParams> Conv::prepare(const Image& input, const Epilogue& epilogue, const Cpu& cpu,
-                                 int64_t phase) const {
+ConvParams Conv::paramsFor(const InputRows& input, int64_t images, const Extents& extents,
+                           const Epilogue& epilogue, int64_t phase) const {
   const auto& [geometry, packed, channels, type, takesFloats, qparams, gains, paddingMode] = parameters_;
   const int64_t matrices = geometry.matrices(), n = geometry.gemmN(), k = geometry.gemmK();
   ConvParams params{
-      input.rows,
-      input.shape.images,
+      input,
+      images,
       geometry.inputChannels,
       matrices,
       {},
@@ -135,19 +135,24 @@ Launch<ConvParams> Conv::prepare(const Image& input, const Epilogue& epilogue, c
        channels + phase * geometry.outputChannels, geometry.phases() * geometry.outputChannels, takesFloats},
       epilogue,
       gains};
-  const Extents outputs = outputExtents(geometry, input.shape.extents);
+  const Extents outputs = outputExtents(geometry, extents);
   for (int64_t axis = 0; axis < kAxes; ++axis) {
-    params.axes[axis] = axisOf(geometry, geometry.windows[axis], input.shape.extents[axis], outputs[axis],
+    params.axes[axis] = axisOf(geometry, geometry.windows[axis], extents[axis], outputs[axis],
                                remaindersOf(geometry, phase)[axis]);
   }
-  if (geometry.isDepthwise()) return {cpu.kernels.depthwise, params, cpu.threads.count};
+  return params;
+}
+
+Launch<ConvParams> Conv::prepare(ConvParams params, const Cpu& cpu) const {
+  if (geometry().isDepthwise()) return {cpu.kernels.depthwise, params, cpu.threads.count};
 
   // The pixels of a pointwise convolution make one long line.
   if (std::ranges::all_of(params.axes, [](const Axis& axis) {
         return axis.taps == 1 && axis.stride == 1 && axis.origin == 0 && axis.inputs == axis.outputs &&
                axis.resultSize == axis.outputs;
       })) {
-    const int64_t rows = input.shape.rows();
+    const int64_t rows =
+        params.images * params.axes[0].outputs * params.axes[1].outputs * params.axes[2].outputs;
     params.images = 1, params.axes[0] = params.axes[1] = {};
     params.axes[2] = {.inputs = rows, .outputs = rows, .resultSize = rows};
   }
@@ -156,31 +161,13 @@ Launch<ConvParams> Conv::prepare(const Image& input, const Epilogue& epilogue, c
 
 void Conv::run(const Image& input, const Epilogue& epilogue, const Cpu& cpu) const {
   for (int64_t phase = 0; phase < parameters_.geometry.phases(); ++phase)
-    prepare(input, epilogue, cpu, phase).run(cpu.threads);
+    prepare(paramsFor(input.rows, input.shape.images, input.shape.extents, epilogue, phase), cpu)
+        .run(cpu.threads);
 }
 
-Results calls::conv(Context& context, Arguments& arguments) {
-  Tensor input = arguments.tensor();
-  const OptionalTensor inputQParams = arguments.optionalTensor();
-  const bool isQuantized = arguments.flag();
-  const Tensor weight = arguments.tensor(), channels = arguments.tensor();
-  const Geometry geometry = Geometry::from(arguments.list());
-  const OptionalTensor gains = arguments.optionalTensor();
-  const auto epilogue = EpilogueArguments::read(arguments);
-  const bool isFloat = !inputQParams && weight.dtype == DType::Float,
-             takesFloats = arguments.flag() || isFloat;
-  const auto paddingMode = arguments.choice<PaddingMode>("padding mode");
-
-  check(inputQParams || (!isQuantized && (takesFloats || !geometry.isDepthwise())),
-        "the convolution needs a grid for its input");
-  check(!inputQParams || !takesFloats, "a layer that multiplies floats has no grid");
-  check(!gains || (!inputQParams && !takesFloats && geometry.groups == 1),
-        "only a convolution that rounds each window has gains");
-  check(paddingMode == PaddingMode::Zeros || !geometry.transposed,
-        "a transposed convolution has no padding mode");
-  checkImageRank(input, geometry.dims, geometry.batched);
-  check(input.size(-geometry.dims - 1) == geometry.inputChannels, "expected an input with ",
-        geometry.inputChannels, " channels, but its sizes are ", Shown{input.sizes});
+Conv::Parameters convParameters(const Geometry& geometry, const Tensor& weight, const Tensor& channels,
+                                const OptionalTensor& inputQParams) {
+  const bool isFloat = !inputQParams && weight.dtype == DType::Float;
   const WeightType type = isFloat ? WeightType::Float32 : WeightType::Int8;
   const DType dtype = isFloat ? DType::Float : DType::Int8;
   const int64_t count =
@@ -188,16 +175,47 @@ Results calls::conv(Context& context, Arguments& arguments) {
           ? geometry.taps() * geometry.groups
           : productOf(std::array{geometry.phases() * geometry.matrices(),
                                  packedBytes(geometry.gemmN(), geometry.gemmK(), type) / bytesOf(dtype)});
-  const Conv op({geometry, packedData(weight, dtype, count, "the packed weight"),
-                 packedFloats(channels, kChannelRows * geometry.phases() * geometry.outputChannels,
-                              "the channel table"),
-                 type, takesFloats, qparamsOf(inputQParams, geometry.inputChannels),
-                 gains ? packedFloats(*gains, geometry.inputChannels, "the gains") : nullptr, paddingMode});
+  return {
+      geometry,
+      packedData(weight, dtype, count, "the packed weight"),
+      packedFloats(channels, kChannelRows * geometry.phases() * geometry.outputChannels, "the channel table"),
+      type,
+      isFloat,
+      qparamsOf(inputQParams, geometry.inputChannels)};
+}
 
-  if (inputQParams && !isQuantized)
-    input =
-        applyEpilogue(context, {input}, geometry.dims, {.outputQParams = inputQParams, .isTemporary = true});
-  const Image image = imageOf(context, {input, inputQParams}, geometry.dims, Needs::Nhwc);
+Image convInput(Context& context, const Geometry& geometry, Operand input, bool isQuantized) {
+  checkImageRank(input.tensor, geometry.dims, geometry.batched);
+  check(input.tensor.size(-geometry.dims - 1) == geometry.inputChannels, "expected an input with ",
+        geometry.inputChannels, " channels, but its sizes are ", Shown{input.tensor.sizes});
+  if (input.qparams && !isQuantized)
+    input.tensor = applyEpilogue(context, {input.tensor}, geometry.dims,
+                                 {.outputQParams = input.qparams, .isTemporary = true});
+  return imageOf(context, input, geometry.dims, Needs::Nhwc);
+}
+
+Results calls::conv(Context& context, Arguments& arguments) {
+  const Tensor input = arguments.tensor();
+  const OptionalTensor inputQParams = arguments.optionalTensor();
+  const bool isQuantized = arguments.flag();
+  const Tensor weight = arguments.tensor(), channels = arguments.tensor();
+  const Geometry geometry = Geometry::from(arguments.list());
+  const OptionalTensor gains = arguments.optionalTensor();
+  const auto epilogue = EpilogueArguments::read(arguments);
+  Conv::Parameters parameters = convParameters(geometry, weight, channels, inputQParams);
+  const bool takesFloats = parameters.takesFloats |= arguments.flag();
+  parameters.paddingMode = arguments.choice<PaddingMode>("padding mode");
+
+  check(inputQParams || (!isQuantized && (takesFloats || !geometry.isDepthwise())),
+        "the convolution needs a grid for its input");
+  check(!inputQParams || !takesFloats, "a layer that multiplies floats has no grid");
+  check(!gains || (!inputQParams && !takesFloats && geometry.groups == 1),
+        "only a convolution that rounds each window has gains");
+  check(parameters.paddingMode == PaddingMode::Zeros || !geometry.transposed,
+        "a transposed convolution has no padding mode");
+  if (gains) parameters.gains = packedFloats(*gains, geometry.inputChannels, "the gains");
+  const Conv op(parameters);
+  const Image image = convInput(context, geometry, {input, inputQParams}, isQuantized);
   return {produce(context, op.outputShape(image.shape), epilogue,
                   [&](const Epilogue& output) { op.run(image, output, context); })};
 }

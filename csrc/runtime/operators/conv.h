@@ -26,15 +26,23 @@ class Conv {
 
   explicit Conv(const Parameters& parameters);
 
+  const Geometry& geometry() const { return parameters_.geometry; }
   ImageShape outputShape(const ImageShape& input) const;
   // A transposed convolution has a launch for each phase. The input is NHWC.
-  Launch<ConvParams> prepare(const Image& input, const Epilogue& epilogue, const Cpu& cpu,
-                             int64_t phase = 0) const;
+  ConvParams paramsFor(const InputRows& input, int64_t images, const Extents& extents,
+                       const Epilogue& epilogue, int64_t phase = 0) const;
+  Launch<ConvParams> prepare(ConvParams params, const Cpu& cpu) const;
   void run(const Image& input, const Epilogue& epilogue, const Cpu& cpu) const;
 
  private:
   Parameters parameters_;
   std::vector<uint8_t> zeros_;
 };
+
+// These check an op's arguments.
+Conv::Parameters convParameters(const Geometry& geometry, const Tensor& weight, const Tensor& channels,
+                                const OptionalTensor& inputQParams);
+// With qparams, a float input is quantized first.
+Image convInput(Context& context, const Geometry& geometry, Operand input, bool isQuantized);
 
 }  // namespace jitquant::runtime

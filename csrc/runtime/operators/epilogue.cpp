@@ -66,6 +66,22 @@ OutputRows allocateOutput(Context& context, const ImageShape& shape, const Epilo
   return {result.data, shape.channels, qparams, isNchw && shape.channels > 1 ? shape.pixels() : 0};
 }
 
+// A program that is only a PReLU becomes the activation, which has a loop of its own.
+void specialize(Epilogue& epilogue) {
+  const ProgramParams& program = *epilogue.program;
+  if (program.count != 3 || epilogue.activation != Activation::None || epilogue.combine == Combine::Multiply)
+    return;
+  const Step &own = program.steps[0], &slopes = program.steps[1], &prelu = program.steps[2];
+  if (own.instruction.opcode != Opcode::Operand || own.instruction.arguments[0] != 0 ||
+      slopes.instruction.opcode != Opcode::Channel || prelu.instruction.opcode != Opcode::Prelu ||
+      prelu.instruction.arguments[0] != own.slot || prelu.instruction.arguments[1] != slopes.slot)
+    return;
+  epilogue.activation = Activation::LeakyRelu;
+  epilogue.slopes = program.constants + slopes.instruction.arguments[0] * program.constantStride;
+  if (epilogue.combine == Combine::AddAfter) epilogue.combine = Combine::AddBefore;
+  epilogue.program = nullptr;
+}
+
 // The operands must be prepared, and broadcast to `shape`.
 Tensor produceWhole(Context& context, const ImageShape& shape, const EpilogueArguments& arguments,
                     const std::function<void(const Epilogue&)>& run) {
@@ -87,6 +103,7 @@ Tensor produceWhole(Context& context, const ImageShape& shape, const EpilogueArg
     for (int64_t i = 0; i < operands; ++i)
       program->operands[1 + i] = rowsOf(context, *arguments.operands[i], shape);
     epilogue.program = &*program;
+    specialize(epilogue);
   }
   Tensor result;
   epilogue.output = allocateOutput(context, shape, arguments, result);

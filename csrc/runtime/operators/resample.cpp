@@ -44,6 +44,18 @@ class Resample {
   std::vector<AxisTaps> axes_;
 };
 
+// Takes each channel for an image of its own.
+Tensor resizePlanes(Context& context, const Resample& op, const Tensor& input, int64_t dims,
+                    const EpilogueArguments& epilogue) {
+  Sizes sizes = copyOf(input.sizes), strides = copyOf(input.strides);
+  sizes.insert(sizes.end() - dims, 1), strides.insert(strides.end() - dims, 1);
+  const Image planes = imageOf(context, {context.reinterpret(input, sizes, strides)}, dims, Needs::Nhwc);
+  const Sizes resized = op.outputShape({input.sizes, dims}).sizes;
+  const Tensor result = epilogue.isPlain() ? context.result(resized) : context.temporary(resized);
+  if (result.numel() > 0) op.prepare(planes, {.output = {result.data, 1}}, context).run(context.threads);
+  return epilogue.isPlain() ? result : applyEpilogue(context, {result}, dims, epilogue);
+}
+
 }  // namespace
 
 Results calls::pool(Context& context, Arguments& arguments) {
@@ -80,8 +92,7 @@ Results calls::resize(Context& context, Arguments& arguments) {
                               (kind == Resampling::Nearest || kind == Resampling::NearestExact) && dims > 1 &&
                               input.tensor.rank() == dims + 1;
   checkImageRank(input.tensor, dims, kind != Resampling::Adaptive && !keepsFirstAxis);
-  const Image image = imageOf(context, input, dims, Needs::Nhwc);
-  const Resample op(kind, image.shape, [&](int64_t dim, int64_t inputs) {
+  const Resample op(kind, {input.tensor.sizes, dims}, [&](int64_t dim, int64_t inputs) {
     if (keepsFirstAxis && dim == 0) return AxisTaps::resize(kind, inputs, inputs);
     if (factors.empty())
       return AxisTaps::resize(kind, inputs,
@@ -90,7 +101,12 @@ Results calls::resize(Context& context, Arguments& arguments) {
     check(outputs >= 1 && outputs <= 1 << 28, "cannot resize to a size of ", outputs);
     return AxisTaps::resize(kind, inputs, static_cast<int64_t>(outputs), keepsFactors ? factors[dim] : 0);
   });
-  return {produce(context, op, image, epilogue)};
+  // So few channels would leave most lanes idle.
+  constexpr int64_t kMaxPlanes = 4;
+  if (dims <= 2 && !input.qparams && input.tensor.size(-dims - 1) <= kMaxPlanes && epilogue.isNchw &&
+      !epilogue.outputQParams && !epilogue.total)
+    return {resizePlanes(context, op, input.tensor, dims, epilogue)};
+  return {produce(context, op, imageOf(context, input, dims, Needs::Nhwc), epilogue)};
 }
 
 }  // namespace jitquant::runtime

@@ -51,9 +51,7 @@ inline Floats hardsigmoid(Floats x) {
 }
 
 // Those that have no loop of their own.
-inline Floats activated(Floats x, Activation activation, float slope) {
-  if (activation == Activation::Hardswish) return x * hardsigmoid(x);
-  if (activation == Activation::LeakyRelu) return x < 0 ? x * slope : x;
+inline Floats activated(Floats x, Activation activation) {
   if (activation == Activation::Hardsigmoid) return hardsigmoid(x);
   return activation == Activation::Sigmoid ? sigmoid(x) : tanh(x);
 }

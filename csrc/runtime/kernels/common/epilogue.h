@@ -67,7 +67,8 @@ class EpilogueKernel {
     }
   }
 
-  void run(const Tile& tile) {
+  void run(Tile tile) {
+    tile.outputRow += epilogue_.firstRow;
     if (isBuffered_ || gathersOther_) return runThroughBuffers(tile);
     EpiloguePass pass = passOf(tile);
     aimAtOutput(pass, tile.outputRow);
@@ -82,7 +83,7 @@ class EpilogueKernel {
     Floats lows[kEpilogueVectors];
     for (int64_t v = 0; v < kEpilogueVectors; ++v) lows[v] = channels_[v * kLanes < width_ ? v : 0].low;
     EpiloguePass pass{};
-    aimAtOutput(pass, outputRow);
+    aimAtOutput(pass, epilogue_.firstRow + outputRow);
     return {channels_, toBytes(lows), pass.output, pass.outputStride, width_};
   }
 
@@ -94,6 +95,7 @@ class EpilogueKernel {
     own.affine = scaling.affine, own.weightSums = scaling.weightSums;
     own.low = splat(clamps ? epilogue_.alpha : -kInfinity),
     own.high = splat(clamps ? epilogue_.beta : kInfinity);
+    own.slope = epilogue_.slopes ? load(epilogue_.slopes + channel, lanes) : splat(epilogue_.alpha);
     if (combines_ && !gathersOther_) own.other = dequantizationOf(epilogue_.other.qparams, channel, lanes);
     const QParams& qparams = epilogue_.output.qparams;
     const Affine to = qparams.scales ? Affine{1 / load(qparams.scales + channel, lanes),
@@ -122,7 +124,6 @@ class EpilogueKernel {
             nullptr,
             0,
             epilogue_.activation,
-            epilogue_.alpha,
             epilogue_.combine,
             readsOther ? addressOf(other, tile.outputRow, channel_) : nullptr,
             outputStep_ * other.stride * elementBytesOf(other.qparams),

@@ -13,7 +13,7 @@ namespace {
 enum class TileType { Int32, Int32PerRow, Float, UInt8 };
 
 // The activations that have loops of their own.
-enum class Curve { Clamp, Silu, Gelu, Other };
+enum class Curve { Clamp, Leaky, Silu, Gelu, Hardswish, Other };
 
 // A clamp commutes with requantizing, so with Folded one product and one pair of bounds do for both.
 enum class Store { Float, Requantized, Folded };
@@ -25,6 +25,7 @@ struct ChannelVector {
   Affine other;         // from the other operand's elements
   Affine requantizing;  // to the output's elements
   Floats low, high;     // of the clamp
+  Floats slope;         // of a LeakyReLU or a PReLU
 };
 
 // One call of a loop. Strides count bytes.
@@ -36,7 +37,6 @@ struct EpiloguePass {
   uint8_t* output;
   int64_t outputStride;
   Activation activation = Activation::None;
-  float slope = 0;
   Combine combine = Combine::None;
   const uint8_t* other = nullptr;
   int64_t otherStride = 0;
@@ -63,6 +63,7 @@ template <TileType T, Curve C, Store S, int Whole>
     channels[v].affine = given[v].affine;
     if (T == TileType::Int32PerRow) channels[v].weightSums = given[v].weightSums;
     if (S == Store::Requantized) channels[v].requantizing = given[v].requantizing;
+    if (C == Curve::Leaky) channels[v].slope = given[v].slope;
     if (C == Curve::Clamp) channels[v].low = given[S == Store::Folded ? v : 0].low;
     if (C == Curve::Clamp) channels[v].high = given[S == Store::Folded ? v : 0].high;
   }
@@ -97,9 +98,11 @@ template <TileType T, Curve C, Store S, int Whole>
     }
     each([&](int v) {
       if (C == Curve::Clamp && S != Store::Folded) x[v] = clamp(x[v], channels[v].low, channels[v].high);
+      if (C == Curve::Leaky) x[v] = x[v] < 0 ? x[v] * channels[v].slope : x[v];
+      if (C == Curve::Hardswish) x[v] *= hardsigmoid(x[v]);
       if (C == Curve::Silu) x[v] = silu(x[v]);
       if (C == Curve::Gelu) x[v] = gelu(x[v]);
-      if (C == Curve::Other) x[v] = activated(x[v], pass.activation, pass.slope);
+      if (C == Curve::Other) x[v] = activated(x[v], pass.activation);
     });
     if (combine == Combine::AddAfter) each([&](int v) { x[v] += y[v]; });
     if (combine == Combine::Multiply) each([&](int v) { x[v] *= y[v]; });
@@ -133,16 +136,21 @@ constexpr EpilogueLoops epilogueLoopsOf() {
   return loops;
 }
 
+inline Curve curveOf(Activation activation) {
+  if (activation <= Activation::Clamp) return Curve::Clamp;
+  if (activation == Activation::LeakyRelu) return Curve::Leaky;
+  if (activation == Activation::Silu) return Curve::Silu;
+  if (activation == Activation::Gelu || activation == Activation::GeluTanh) return Curve::Gelu;
+  return activation == Activation::Hardswish ? Curve::Hardswish : Curve::Other;
+}
+
 inline EpilogueLoops epilogueLoopsFor(TileType type, Activation activation, Store store) {
-  const Curve curve = activation <= Activation::Clamp                                        ? Curve::Clamp
-                      : activation == Activation::Silu                                       ? Curve::Silu
-                      : activation == Activation::Gelu || activation == Activation::GeluTanh ? Curve::Gelu
-                                                                                             : Curve::Other;
+  const Curve curve = curveOf(activation);
   EpilogueLoops loops{};
   withConstant<4>(static_cast<int>(type) + 1, [&](auto t) {
     constexpr auto kType = TileType(t.value - 1);
     if (store == Store::Folded) return void(loops = epilogueLoopsOf<kType, Curve::Clamp, Store::Folded>());
-    withConstant<4>(static_cast<int>(curve) + 1, [&](auto c) {
+    withConstant<6>(static_cast<int>(curve) + 1, [&](auto c) {
       loops = store == Store::Float ? epilogueLoopsOf<kType, Curve(c.value - 1), Store::Float>()
                                     : epilogueLoopsOf<kType, Curve(c.value - 1), Store::Requantized>();
     });
