@@ -1,6 +1,8 @@
-#include "runtime/operators/conv.h"
+#include <deque>
+#include <utility>
 
 #include "reference.h"
+#include "runtime/operators/conv_block.h"
 
 namespace jitquant::runtime {
 namespace {
@@ -18,8 +20,10 @@ struct Drawn {
   Extents extents{1, 1, 1};
   PaddingMode paddingMode = PaddingMode::Zeros;
 
-  Image imageOf(Rows& input, int64_t images) const {
-    return {{Sizes{images, input.channels, extents[0], extents[1], extents[2]}, kAxes}, input.rows()};
+  Image imageOf(Rows& input, int64_t images, int64_t dims = kAxes) const {
+    Sizes sizes{images, input.channels};
+    for (int64_t axis = kAxes - dims; axis < kAxes; ++axis) sizes.push_back(extents[axis]);
+    return {{sizes, dims}, input.rows()};
   }
 
   // The input that a position of the padded axis stands for, or a negative number for zeros.
@@ -201,6 +205,76 @@ TEST(Convolution, GivesTheSameBitsOnAmx) {
         .run(drawn.imageOf(input, 2), {.output = {output.data(), g.outputChannels, output.qparams()}},
              {kernels});
     return std::pair(output.floats, output.values);
+  });
+}
+
+TEST(Convolution, WithFewOutputs) {
+  onEveryIsa(60, [](const Kernels& kernels, Dice& dice) {
+    Drawn drawn = anyConvolution(dice, false, dice.oneIn(5), 1);
+    drawn.geometry.outputChannels = dice.between(1, 4);
+    tryConvolution(kernels, dice, drawn, !dice.oneIn(5) || drawn.geometry.transposed);
+  });
+}
+
+TEST(Convolution, DepthwiseWithASquareWindow) {
+  onEveryIsa(60, [](const Kernels& kernels, Dice& dice) {
+    const int64_t channels = dice.between(8, 100), size = dice.among({3, 5, 7});
+    const auto anyWindow = [&] {
+      return Window{size, dice.between(1, 2), 1, dice.between(0, size), dice.between(0, size)};
+    };
+    const Drawn drawn{{false, true, channels, channels, channels, 2, {Window(), anyWindow(), anyWindow()}},
+                      {1, dice.between(size, 12), dice.between(size, 30)}};
+    tryConvolution(kernels, dice, drawn, true);
+  });
+}
+
+TEST(ConvBlock, GivesTheBitsOfSeparateCalls) {
+  onEveryIsa(100, [](const Kernels& kernels, Dice& dice) {
+    const int64_t dims = dice.among({1, 2, 2, 2, 3}), images = dice.between(1, 3), count = dice.between(2, 3);
+    Extents extents{1, 1, 1};
+    for (int64_t axis = kAxes - dims; axis < kAxes; ++axis)
+      extents[axis] = dice.between(1, axis == kAxes - dims ? 30 : 9);
+    std::deque<Rows> tensors;
+    std::deque<PackedConvolution> layers;
+    std::vector<ConvBlock::Stage> stages;
+    tensors.emplace_back(dice, images * volumeOf(extents), dice.between(2, 40), true, 0.02F,
+                         dice.among({0, 5}));
+    const Image input = Drawn{{}, extents}.imageOf(tensors[0], images, dims);
+    Epilogue last;
+    for (int64_t i = 0; i < count; ++i) {
+      Rows& from = tensors.back();
+      const int64_t groups = dice.oneIn(2) ? from.channels : 1, size = dice.among({1, 3, 5});
+      Geometry g{false, true, groups, from.channels, groups > 1 ? groups : dice.between(2, 70), dims};
+      for (int64_t axis = kAxes - dims; axis < kAxes; ++axis)
+        g.windows[axis] = {size, dice.among({1, 1, 2}), 1, size / 2 + dice.among({0, 0, 0, 3}),
+                           size / 2 + dice.among({0, 0, 0, 3})};
+      const PackedConvolution& layer = layers.emplace_back(
+          g, exactWeights(dice, g.outputChannels * g.inputChannels / groups * g.taps()),
+          1e-3F / std::sqrt(static_cast<float>(g.gemmK())), dice.reals(g.outputChannels), from.zeroPoints);
+      const Image image =
+          Drawn{{}, std::exchange(extents, outputExtents(g, extents))}.imageOf(from, images, dims);
+      Rows& to = tensors.emplace_back(dice, images * volumeOf(extents), g.outputChannels,
+                                      i + 1 < count || dice.oneIn(2));
+      last = {dice.oneIn(3) ? Activation::Silu : Activation::Clamp,
+              -1,
+              2,
+              Combine::None,
+              {},
+              {to.data(), to.channels, to.qparams()}};
+      stages.push_back(
+          {Conv({g, layer.packed.data(), layer.channels.data(), WeightType::Int8, false, from.qparams()}),
+           last});
+      if (i + 1 == count && dice.oneIn(2))
+        last.combine = Combine::AddAfter,
+        last.other = tensors.emplace_front(dice, images * volumeOf(extents), to.channels, true).rows();
+      stages.back().conv.run(image, last, {kernels});
+    }
+    const Rows want = tensors.back();
+    std::ranges::fill(tensors.back().floats, 0);
+    std::ranges::fill(tensors.back().values, 0);
+    ConvBlock(stages, dice.among({100, 1000, 10000, 100000}))
+        .run(input, last, {kernels, threadsOf(dice.between(1, 3))});
+    EXPECT_TRUE(want.floats == tensors.back().floats && want.values == tensors.back().values);
   });
 }
 

@@ -119,7 +119,7 @@ TEST(Resample, PicksValuesThatKeepTheirQParams) {
 TEST(Resample, ReducesWhatTheTapsName) {
   onEveryIsa(200, [](const Kernels& kernels, Dice& dice) {
     const auto kind = dice.any<Resampling>();
-    const int64_t images = dice.between(1, 2), channels = dice.between(1, dice.oneIn(3) ? 150 : 20);
+    const int64_t images = dice.between(1, 2), channels = dice.between(1, dice.among({150, 20, 20, 1}));
     const bool isGlobal = kind == Resampling::Adaptive && dice.oneIn(2);
     const auto anyAxis = [&](int64_t most) {
       const int64_t size = dice.between(1, 3), inputs = dice.between(1, most);
@@ -128,7 +128,8 @@ TEST(Resample, ReducesWhatTheTapsName) {
       return AxisTaps::pool(kind, inputs + size - 1, {size, dice.between(1, 2), 1, size / 2, size / 2},
                             dice.oneIn(2));
     };
-    const std::array axes{anyAxis(2), anyAxis(12), anyAxis(12)};
+    const std::array axes{dice.oneIn(2) ? anyAxis(2) : AxisTaps::resize(Resampling::Nearest, 1, 1),
+                          anyAxis(channels > 20 ? 12 : 80), anyAxis(24)};
     const Taps z = axes[0].taps(), y = axes[1].taps(), x = axes[2].taps();
     Rows input(dice, images * z.inputs * y.inputs * x.inputs, channels, !dice.oneIn(3));
     const int64_t pixels = z.outputs * y.outputs * x.outputs;

@@ -17,7 +17,10 @@ struct Rows {
     if (isQuantized) {
       values = dice.values(rows * stride - gap);
       scales = dice.reals(channels, step / 2, step);
-      for (int64_t c = 0; c < channels; ++c) zeroPoints.push_back(static_cast<float>(dice.between(0, 255)));
+      // At times with one that makes padding add nothing, so that a kernel may skip it.
+      zeroPoints.assign(channels, static_cast<float>(dice.among({0, 128})));
+      if (!dice.oneIn(3))
+        std::ranges::generate(zeroPoints, [&] { return static_cast<float>(dice.between(0, 255)); });
     } else {
       floats = dice.reals(rows * stride - gap, -100 * step, 100 * step);
     }
@@ -102,14 +105,15 @@ inline void expectThroughEpilogue(Dice& dice, const Doubles& exact, int64_t pixe
                         {{Opcode::Multiply, {2, 0}}, 1}};
   const ProgramParams program{
       steps, std::ssize(steps), 3, constants.data(), channels, {{}, {operand.data(), 1, {}, rows}}};
-  const Epilogue epilogue{
-      dice.oneIn(2) ? dice.any<Activation>() : static_cast<Activation>(dice.between(0, 1)),
-      dice.real(-1, 0.2F),
-      dice.real(0.5F, 6),
-      dice.oneIn(2) ? dice.any<Combine>() : Combine::None,
-      other.rows(),
-      {output.data(), channels, output.qparams(), isNchw ? pixels : 0},
-      dice.oneIn(4) ? &program : nullptr};
+  Epilogue epilogue{dice.oneIn(2) ? dice.any<Activation>() : static_cast<Activation>(dice.between(0, 1)),
+                    dice.real(-1, 0.2F),
+                    dice.real(0.5F, 6),
+                    dice.oneIn(2) ? dice.any<Combine>() : Combine::None,
+                    other.rows(),
+                    {output.data(), channels, output.qparams(), isNchw ? pixels : 0},
+                    dice.oneIn(4) ? &program : nullptr};
+  const Floats slopes = dice.reals(channels);
+  if (epilogue.activation == Activation::LeakyRelu && dice.oneIn(2)) epilogue.slopes = slopes.data();
   run(epilogue, threadsOf(3));
   const Rows shared = output;
   std::ranges::fill(output.floats, 0);
@@ -121,6 +125,7 @@ inline void expectThroughEpilogue(Dice& dice, const Doubles& exact, int64_t pixe
   for (int64_t row = 0; row < rows; ++row) {
     for (int64_t c = 0; c < channels; ++c) {
       const double y = other.at(row, c);
+      if (epilogue.slopes) epilogue.alpha = slopes[c];
       double want =
           activated(epilogue, exact[row * channels + c] + (epilogue.combine == Combine::AddBefore ? y : 0));
       want = epilogue.combine == Combine::AddAfter   ? want + y

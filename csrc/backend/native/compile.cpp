@@ -43,6 +43,7 @@ constexpr std::array kPasses{
     Pass{"quantizeEdges", quantizeEdges},
     Pass{"shareCatQParams", shareCatQParams, true},
     Pass{"placeCatParts", placeCatParts, true},
+    Pass{"fuseConvBlocks", fuseConvBlocks, true},
     Pass{"skipIdleCopies", skipIdleCopies, true},
 };
 

@@ -40,6 +40,7 @@ class CallArguments {
                                                     {OpKind::Cat, OpKind::CatV2},
                                                     {OpKind::Norm, OpKind::NormV2},
                                                     {OpKind::Attention, OpKind::AttentionV2}};
+    if (as<ConvOp>() && !as<ConvOp>()->earlierInBlock.empty()) return OpKind::ConvBlock;
     return kExtended.contains(op_.kind) && needsFormat2() ? kExtended.at(op_.kind) : op_.kind;
   }
 
@@ -132,7 +133,8 @@ class CallArguments {
 
   Arguments addedInFormat2() {
     if (const auto* op = as<LinearOp>()) return {op->isWeightOnly};
-    if (const auto* op = as<ConvOp>()) return {op->isWeightOnly, codeOf(op->paddingMode)};
+    if (const auto* op = as<ConvOp>(); op && op->earlierInBlock.empty())
+      return {op->isWeightOnly, codeOf(op->paddingMode)};
     if (const auto* op = as<ResizeOp>()) return {op->fractionalFactors, !op->fractionalFactors.empty()};
     if (const auto* op = as<AttentionOp>()) return {orNone(op->bias), orNone(op->secondBias), false};
     return {};
@@ -166,7 +168,22 @@ class CallArguments {
             codeOf(op.prologue.kind), orNone(op.prologue.affine), op.prologue.eps};
   }
 
+  Arguments ofBlock(const ConvOp& last) {
+    const ConvOp& first = *last.earlierInBlock.front();
+    Arguments arguments{first.input.get(), first.inputQParams.get(), isQuantized(first.input)};
+    for (const ConvOp* op : last.earlierInBlock)
+      arguments.insert(arguments.end(), {op->weights.packed.get(), op->weights.channels.get(),
+                                         op->geometry.fields(), codeOf(op->activation.kind),
+                                         op->activation.alpha, op->activation.beta, op->outputQParams.get()});
+    if (last.earlierInBlock.size() == 1)
+      arguments.insert(arguments.end(), {IValue(), IValue(), std::vector<int64_t>(), 0, 0.0, 0.0, IValue()});
+    arguments.insert(arguments.end(),
+                     {last.weights.packed.get(), last.weights.channels.get(), last.geometry.fields()});
+    return arguments;
+  }
+
   Arguments of(const ConvOp& op) {
+    if (!op.earlierInBlock.empty()) return ofBlock(op);
     Value* gains = op.inputFactors && !op.isStatic()
                        ? builder_.call("aten::reciprocal", {op.inputFactors.get()})
                        : nullptr;
@@ -298,7 +315,9 @@ bool touchesInt8(const NativeOp& op, NativeGraph& graph) {
 
 // A layer without a weight counts as quantized if the op that it is part of works on int8.
 void reportLayers(const NativeOp& op, NativeGraph& graph) {
-  const std::string kernel = op.schema().qualifiedName();
+  const auto* conv = dynamic_cast<const ConvOp*>(&op);
+  const std::string kernel =
+      runtime::schemaOf(conv && conv->isInBlock ? OpKind::ConvBlock : op.kind).qualifiedName();
   if (op.layer && !op.layer->has(Precision::Float)) op.layer->report.kernel = kernel;
   const auto* gemm = dynamic_cast<const GemmOp*>(&op);
   for (Layer* layer : op.fusedLayers) {
@@ -320,9 +339,10 @@ void emitCalls(NativeGraph& graph) {
   for (NativeOp* op : ops | std::views::reverse) {
     reportLayers(*op, graph);
     Node* node = op->node;
-    const Arguments arguments = CallArguments(*op, graph).all();
+    CallArguments given(*op, graph);
+    const Arguments arguments = given.all();
     Node* call =
-        Builder::before(node).node(op->schema().qualifiedName(), arguments,
+        Builder::before(node).node(runtime::schemaOf(given.kind()).qualifiedName(), arguments,
                                    std::vector<TypePtr>(node->outputs().size(), c10::TensorType::get()));
     for (Value* output : node->outputs()) graph.replaceUses(output, call->output(output->offset()));
     graph.remove(node);

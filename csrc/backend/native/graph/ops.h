@@ -175,6 +175,9 @@ struct ConvOp : GemmOp {
   ConvOp() : GemmOp(OpKind::Conv) {}
 
   runtime::PaddingMode paddingMode = runtime::PaddingMode::Zeros;
+
+  bool isInBlock = false;
+  std::vector<const ConvOp*> earlierInBlock;  // if it is the last: those that its call runs too
 };
 
 // Only an epilogue.

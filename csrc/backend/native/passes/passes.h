@@ -70,6 +70,8 @@ void quantizeEdges(NativeGraph& graph);
 void shareCatQParams(NativeGraph& graph);
 // Ops write straight into the result of the cat that reads them.
 void placeCatParts(NativeGraph& graph);
+// Expand, depthwise and project become one call, which runs them band by band.
+void fuseConvBlocks(NativeGraph& graph);
 
 // Last, as it adds branches: a pad or a repeat by computed amounts is passed over if it changes nothing.
 void skipIdleCopies(NativeGraph& graph);
