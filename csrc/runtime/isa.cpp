@@ -7,7 +7,6 @@
 #include <numeric>
 
 #include "runtime/check.h"
-#include "runtime/operators/launch.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -106,12 +105,14 @@ bool agreeOnOneGemm(const Kernels& first, const Kernels& second) {
   const std::vector<float> scales(kK, 1), zeroPoints(kK);
   const auto productWith = [&](const Kernels& kernels) {
     std::vector<float> output(kRows * kN);
-    runKernel(kernels.linear,
-              {.input = {input.data(), kK, {scales.data(), zeroPoints.data()}},
-               .rows = kRows,
-               .weights = {packed.data(), WeightType::Int8, kN, kK},
-               .epilogue = {.output = {output.data(), kN}}},
-              {});
+    const LinearParams params{.input = {input.data(), kK, {scales.data(), zeroPoints.data()}},
+                              .rows = kRows,
+                              .weights = {packed.data(), WeightType::Int8, kN, kK},
+                              .epilogue = {.output = {output.data(), kN}}};
+    const Schedule schedule = kernels.linear.schedule(params, 1);
+    struct alignas(kCacheLine) Line {};
+    std::vector<Line> workspace(ceilDiv(schedule.workspaceBytes, kCacheLine));
+    kernels.linear.run(params, schedule, workspace.data(), {0, schedule.tasks});
     return output;
   };
   return productWith(first) == productWith(second);

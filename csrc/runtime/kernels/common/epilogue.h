@@ -5,7 +5,7 @@
 //   epilogue.select(channel, width, [&](int64_t channel, int64_t lanes) { return Scaling{...}; });
 //   epilogue.run({accumulators, stride, rows, firstOutputRow});
 //
-// The order of its float operations depends only on the epilogue and the channel. So a row's result depends
+// The order of its float operations depends only on the epilogue. So a row's result depends
 // neither on its place in the batch nor on the microkernel.
 #pragma once
 
