@@ -31,6 +31,7 @@ struct Fold {
   AffineMap map = {};
   std::vector<AffineStep> steps = {};
   std::unordered_set<Node*> copies = {};  // batch norms that also made a transposed tensor contiguous
+  bool isModelResult = false;
   bool addsBatch = false;    // a constant has a batch dimension, which the convolution's result may lack
   bool assumesRank = false;  // the last step is a batch norm that reads the layer's channels only at rank 2
 };
@@ -86,10 +87,12 @@ class LayerWeight {
     grouped = grouped * columns(map.scale).to(at::kFloat);
   }
 
-  bool isInRange() const {
+  // Trained norms switch channels off by a tiny gain, which matters only if the caller reads that channel.
+  bool isInRange(bool isModelResult) const {
     const at::Tensor sizes = at::maximum(grouped.amax({2, 3}), -grouped.amin({2, 3}));
-    return ((sizes == 0) | ((sizes >= kMinWeight) & (sizes <= kLargestWeight))).all().item<bool>() &&
-           (!bias.defined() || bias.isfinite().all().item<bool>());
+    const at::Tensor fits = (sizes == 0) | (sizes >= kMinWeight);
+    return (isModelResult ? fits.all() : fits.to(at::kFloat).mean() >= 0.25).item<bool>() &&
+           largest(sizes) <= kLargestWeight && (!bias.defined() || bias.isfinite().all().item<bool>());
   }
 
   at::Tensor stored() const {
@@ -153,6 +156,7 @@ class FoldFinder {
       fold.map = fold.map.then(step->map);
       fold.steps.push_back(*step);
       value = node->output();
+      fold.isModelResult = aliasing_.isReturned(value);
     }
     return fold.steps.empty() || keepsResultPrecise(fold, weight) ? fold : Fold{layer};
   }
@@ -206,7 +210,7 @@ class FoldFinder {
     if (shift > kMaxShift * std::max(1.0, widest)) return false;
     // Elsewhere the next layer quantizes the mapped tensor anyway.
     Value* result = fold.steps.back().node->output();
-    const bool staysFloat = aliasing_.isReturned(result) || feedsSensitiveOp(result);
+    const bool staysFloat = fold.isModelResult || feedsSensitiveOp(result);
     return !staysFloat || widest + shift <= kMaxResultSpread * range * smallest(fold.map.scale);
   }
 
@@ -287,7 +291,7 @@ class AffineFolder {
     for (const Fold& fold : folds) {
       LayerWeight weight(fold.layer, statics_);
       side == Side::Outputs ? weight.mapOutputs(fold.map) : weight.mapInputs(fold.map);
-      if (!weight.isInRange()) return;
+      if (!weight.isInRange(fold.isModelResult)) return;
       const at::Tensor stored = weight.stored();
       if (!operands.empty() && !stored.equal(operands[0].first)) return;
       const bool sharesBias = !operands.empty() && operands[0].second.defined() && weight.bias.defined() &&

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from fuzz.generate import packed
 
 # How a tensor's dimensions are laid out, and where its channels are.
-IMAGE, LINE, TOKENS, ROWS = "BCHW", "BCT", "BTC", "BC"
+IMAGE, PIXELS, LINE, TOKENS, ROWS = "BCHW", "BHWC", "BCT", "BTC", "BC"
 CHANNELS = [4, 8, 8, 12, 16, 24, 32]
 
 # {0} and {1} are tensors of one shape, {c} and {d} constants with a value for each channel.
@@ -173,7 +173,7 @@ class Architect:
         return self.define(form.format(v, self.rng.choice(self.partners(v)), **constants), v)
 
     def affine(self, v):
-        if self.rng.random() < 0.6:
+        if self.rng.random() < 0.6 or v.layout == PIXELS:
             return self.formula(v, AFFINE_MAPS)
         norm = self.module(f"bn(nn.BatchNorm{max(v.spatial, 1)}d, {v.channels})")
         form = "{}({}.transpose(1, 2)).transpose(1, 2)" if v.layout == TOKENS else "{}({})"
@@ -246,7 +246,7 @@ class Architect:
                 self.choose("{}.transpose(1, 2)", "{}.permute(0, 2, 1)").format(inner), inner, layout=TOKENS
             )
         if v.layout == IMAGE and self.rng.random() < 0.5:
-            last = Value(self.local(f"{v}.permute(0, 2, 3, 1)"), "BHWC", v.channels, self.count)
+            last = Value(self.local(f"{v}.permute(0, 2, 3, 1)"), PIXELS, v.channels, self.count)
             self.values.append(last)
             last = self.formula(self.layer(self.norm(last), v.channels), AFFINE_MAPS + FORMULAS[:9])
             return self.define(f"{last}.permute(0, 3, 1, 2)", v)
@@ -342,9 +342,9 @@ class Architect:
         if kind == "table":
             return f"{self.constant(7, count)}[{offsets}.clamp(-3, 3) + 3].permute(2, 0, 1)"
         return (
-            f"{offsets}.abs() * -0.05"
+            f"{offsets}.abs().float() * -0.05"
             if kind == "distance"
-            else f"({offsets} * 0.0).masked_fill({offsets} > 0, -torch.inf)"
+            else f"({offsets}.float() * 0).masked_fill({offsets} > 0, -torch.inf)"
         )
 
     def attention(self, v):

@@ -16,12 +16,8 @@ from fuzz.program import Program, capture
 FORMS = {"traced": 5, "scripted": 3, "traced frozen": 0.5, "scripted frozen": 0.5, "traced reloaded": 1}
 FLOWS = QUANTIZE_OPTIONS | {"native_dynamic": {"backend": "native", "mode": "dynamic"}}
 CALIBRATION_INPUTS = 2
-# Calibration has not seen the other inputs, and may clip their largest values.
+# Calibration has not seen the other inputs, and its ranges for each channel may clip more than the oracle.
 MAX_UNSEEN_THRESHOLD = 16  # dB
-
-
-def is_finite(results):
-    return all(tensor.isfinite().all() for tensor in tree_leaves(results))
 
 
 def attempt(seed, rng, form):
@@ -33,7 +29,10 @@ def attempt(seed, rng, form):
     inputs = [(torch.randn(first),) for _ in range(CALIBRATION_INPUTS)]
     inputs += [(torch.randn(shape) * 0.8,) for shape in others]
     want = run(eager, inputs)
-    least = thresholds(eager, inputs, want, rng) if is_finite(want) else None
+    try:
+        least = thresholds(eager, inputs, want, rng, inputs[:CALIBRATION_INPUTS])
+    except AssertionError:  # rounding took an epsilon away, and gave NaN
+        return None
     if least is None:
         return None
     for path in least:

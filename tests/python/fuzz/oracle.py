@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 LEVELS = 127
 TRIALS = 3
 MARGIN = 9  # dB
+HEADROOM = 1.25  # of a range, where some inputs are not among those that it was taken from
 LEAST, MOST = 8, 25  # the bounds of a threshold, in dB
 
 # These return their operand's memory or do not read it, so a rounded copy must not stand in for it.
@@ -41,8 +42,9 @@ def place():
 class Rounding(TorchFunctionMode):
     """Records ranges until `rng` is set, and rounds to them from then on."""
 
-    def __init__(self):
+    def __init__(self, clips):
         super().__init__()
+        self.clips = clips
         self.ranges = defaultdict(lambda: (0.0, 0.0))
         self.rng = None
 
@@ -63,6 +65,8 @@ class Rounding(TorchFunctionMode):
             return value
         # The same grid for all elements, so that equal values get equal errors, which do not average out.
         step = max(self.span(key), least_span, 1e-12) / LEVELS * self.rng.uniform(1, 1.2)
+        if self.clips:
+            value = value.clamp(*(end * HEADROOM for end in self.ranges[key]))
         return value.div(step).round_().mul_(step)
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
@@ -86,14 +90,14 @@ class Rounding(TorchFunctionMode):
         return result
 
 
-def thresholds(model, inputs, want, rng):
+def thresholds(model, inputs, want, rng, calibration=None):
     """The least SQNR for each tensor in `want`, or None if the program is too sensitive to rounding."""
     model = copy.deepcopy(model)
     for path, sub in model.named_modules():
         sub.path = path
     worst = defaultdict(lambda: math.inf)
-    with Rounding() as rounding:
-        run(model, inputs)
+    with Rounding(clips=calibration is not None) as rounding:
+        run(model, calibration or inputs)
     rounding.rng = rng
     for _ in range(TRIALS):
         with rounding:

@@ -175,3 +175,11 @@ def test_a_kept_attribute_is_not_folded(backend):
     model.c = result.c = -channels(8)
     inputs = rows()
     assert_close(run(model, inputs), run(result, inputs), 25)
+
+
+@pytest.mark.parametrize("is_result", [False, True])
+def test_a_tiny_gain_folds_unless_the_caller_reads_its_channel(backend, is_result):
+    gains = torch.tensor([1, 1e-20, 1, 1]).view(4, 1, 1)
+    body = "y = self.a(x) * self.c\nreturn " + ("y" if is_result else "self.b(y.relu())")
+    result = quantized(compiled(body, a=conv(), b=conv(), c=gains), images(), backend)
+    assert (":mul" in precisions(result)) == is_result
