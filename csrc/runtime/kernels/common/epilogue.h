@@ -209,13 +209,20 @@ class EpilogueKernel {
         const Floats* own = values + row * area.vectors + start / kLanes;
         const int64_t lanes = min(kLanes, area.width - start);
         if (count == 1) {
-          for (int64_t lane = 0; lane < lanes; ++lane) first[lane * output.plane] = (*own)[lane];
+          for (int64_t lane = 0; lane < lanes; ++lane) {
+            prefetchInPlane(first + lane * output.plane);
+            first[lane * output.plane] = (*own)[lane];
+          }
           continue;
         }
         Floats square[kLanes];
-        for (int64_t i = 0; i < kLanes; ++i) square[i] = i < count ? own[i * area.vectors] : Floats{};
+        JITQUANT_UNROLL
+        for (int64_t i = 0; i < kLanes; ++i) square[i] = own[min(i, count - 1) * area.vectors];
         transpose(square);
-        for (int64_t lane = 0; lane < lanes; ++lane) store(first + lane * output.plane, square[lane], count);
+        for (int64_t lane = 0; lane < lanes; ++lane) {
+          prefetchInPlane(first + lane * output.plane);
+          store(first + lane * output.plane, square[lane], count);
+        }
       }
     }
   }

@@ -49,6 +49,12 @@ struct Area {
   int64_t row, rows, channel, width, vectors;
 };
 
+// The CPU cannot follow a stream for each plane of an NCHW tensor. It goes to L2, since planes whose size is
+// a power of two share a set of L1.
+inline void prefetchInPlane(const void* element) {
+  __builtin_prefetch(static_cast<const uint8_t*>(element) + 4 * kCacheLine, 0, 2);
+}
+
 template <typename Element>
 void loadEvenRows(const Element* first, const EvenRows& even, int64_t channelStride, const Area area,
                   Floats* buffer) {
@@ -69,8 +75,10 @@ void loadEvenRows(const Element* first, const EvenRows& even, int64_t channelStr
     } else if (stride == 1 && count > 2) {
       for (int64_t row = 0; row < count; row += kLanes) {
         Floats square[kLanes];
-        for (int64_t lane = 0; lane < kLanes; ++lane)
+        for (int64_t lane = 0; lane < kLanes; ++lane) {
+          prefetchInPlane(own + lane * channelStride + row);
           square[lane] = lane < lanes ? load(own + lane * channelStride + row, count - row) : Floats{};
+        }
         transpose(square);
         for (int64_t i = 0; i < min(kLanes, count - row); ++i) buffer[(row + i) * vectors] = square[i];
       }
