@@ -93,7 +93,7 @@ void bindPasses(py::module_& core) {
 void bindBackends(py::module_& core) {
   py::class_<Backend>(core, "Backend");
   py::class_<TorchBackend, Backend>(core, "TorchBackend").def(py::init(&TorchBackend::current));
-  py::class_<NativeBackend, Backend>(core, "NativeBackend").def(py::init<int64_t>());
+  py::class_<NativeBackend, Backend>(core, "NativeBackend").def(py::init<int64_t, bool>());
 }
 
 void bindPipeline(py::module_& core) {

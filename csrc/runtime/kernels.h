@@ -265,6 +265,8 @@ struct RopeRow {
 struct RopeParams {
   const RopeRow* rows = nullptr;
   int64_t count = 0, width = 0;
+  bool isInterleaved = false;     // it pairs neighbours in place of the halves
+  bool hasFactorPerPair = false;  // the cosines and sines have half the width
 };
 
 // One time step of a recurrent cell, after its two GEMMs. The gates of a row adjoin, in torch's order.

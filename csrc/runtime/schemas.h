@@ -57,6 +57,7 @@ enum class OpKind {
   CachedAttention,
   AppendCache,
   StackCache,
+  RotateV2,
   Count,
 };
 
@@ -239,6 +240,8 @@ inline const std::vector<Schema>& schemas() {
     all.push_back({OpKind::AppendCache, "append_cache", {optionalInput("past"), input("input"), {"int", "dim"}}, 1, 2});
     all.push_back({OpKind::StackCache, "stack_cache",
                    {optionalInput("earlier"), input("input"), {"int", "axis"}, {"int", "count"}, {"int", "dim"}}, 1, 2});
+    all.push_back({OpKind::RotateV2, "rotate",
+                   {input("input"), input("cos"), input("sin"), {"bool", "interleaved"}, {"bool", "per_pair"}}, 1, 2, "v2"});
     // clang-format on
     return all;
   }();

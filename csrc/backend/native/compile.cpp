@@ -8,15 +8,19 @@
 #include "backend/native/results.h"
 #include "transforms/speed/simplify.h"
 #include "transforms/speed/speed.h"
+#include "transforms/speed/stores.h"
 #include "transforms/writes.h"
 
 namespace jitquant::native {
 namespace {
 
+enum class CacheMode { Any, Copied, InPlace };
+
 struct Pass {
   const char* name;
   void (*run)(NativeGraph&);
   bool isTunedOnly = false;  // it rewrites float code that has no layer in it
+  CacheMode cacheMode = CacheMode::Any;
 };
 
 constexpr std::array kPasses{
@@ -24,6 +28,9 @@ constexpr std::array kPasses{
     Pass{"moveAttentionIntoBranches", moveAttentionIntoBranches, true},
     Pass{"raiseAttention", raiseAttention, true},
     Pass{"raiseRope", raiseRope, true},
+    Pass{"shareKeyHeads", shareKeyHeads, true},
+    Pass{"fuseCacheIntoAttention", fuseCacheIntoAttention, true, CacheMode::Copied},
+    Pass{"appendCachesInPlace", appendCachesInPlace, true, CacheMode::InPlace},
     Pass{"raiseMatmuls", raiseMatmuls, true},
     Pass{"raiseGathers", raiseGathers, true},
     Pass{"skipContiguous", skipContiguous},
@@ -47,9 +54,10 @@ constexpr std::array kPasses{
     Pass{"skipIdleCopies", skipIdleCopies, true},
 };
 
-void runPasses(NativeGraph& graph, bool isTuned) {
+void runPasses(NativeGraph& graph, bool isTuned, CacheMode cacheMode) {
   for (const Pass& pass : kPasses) {
-    if (pass.isTunedOnly && !isTuned) continue;
+    if ((pass.isTunedOnly && !isTuned) || (pass.cacheMode != CacheMode::Any && pass.cacheMode != cacheMode))
+      continue;
     pass.run(graph);
     graph.removeDeadCode();
     verifyGraph(graph, pass.name);
@@ -58,9 +66,10 @@ void runPasses(NativeGraph& graph, bool isTuned) {
 
 }  // namespace
 
-void compile(const LoweringJob& job) {
+void compile(const LoweringJob& job, bool cacheInPlace) {
   const bool isTuned = job.lowering == Lowering::Tuned;
   if (isTuned) {
+    for (Method& method : job.program.methods) forwardStores(*method.graph, job.statics);
     simplifyFloatOps(job.program, job.layers, job.statics);
     mergeProjections(job.layers, job.statics);
   }
@@ -77,7 +86,7 @@ void compile(const LoweringJob& job) {
     NativeGraph& graph = graphs.emplace_back(script, job.layers, job.statics);
     importLayers(graph, placement, isTuned);
     verifyGraph(graph, "import");
-    runPasses(graph, isTuned);
+    runPasses(graph, isTuned, cacheInPlace ? CacheMode::InPlace : CacheMode::Copied);
     packer.pack(graph);
   }
   tieEmbeddings(graphs, job.statics);

@@ -6,6 +6,6 @@
 namespace jitquant::native {
 
 // Lowers each method that has a quantized layer.
-void compile(const LoweringJob& job);
+void compile(const LoweringJob& job, bool cacheInPlace);
 
 }  // namespace jitquant::native

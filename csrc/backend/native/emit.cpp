@@ -39,6 +39,7 @@ class CallArguments {
                                                     {OpKind::Resize, OpKind::ResizeV2},
                                                     {OpKind::Cat, OpKind::CatV2},
                                                     {OpKind::Norm, OpKind::NormV2},
+                                                    {OpKind::Rotate, OpKind::RotateV2},
                                                     {OpKind::Attention, OpKind::AttentionV2}};
     if (as<ConvOp>() && !as<ConvOp>()->earlierInBlock.empty()) return OpKind::ConvBlock;
     return kExtended.contains(op_.kind) && needsFormat2() ? kExtended.at(op_.kind) : op_.kind;
@@ -81,6 +82,12 @@ class CallArguments {
         return of(static_cast<const NormOp&>(op_));
       case OpKind::Attention:
         return of(static_cast<const AttentionOp&>(op_));
+      case OpKind::CachedAttention:
+        return of(static_cast<const CachedAttentionOp&>(op_));
+      case OpKind::AppendCache:
+        return of(static_cast<const AppendCacheOp&>(op_));
+      case OpKind::StackCache:
+        return of(static_cast<const StackCacheOp&>(op_));
       case OpKind::Rotate:
         return of(static_cast<const RopeOp&>(op_));
       case OpKind::Recurrent:
@@ -128,7 +135,8 @@ class CallArguments {
       return !op->fractionalFactors.empty() || op->mode > runtime::Resampling::LinearAligned;
     if (const auto* op = as<NormOp>())
       return !op->hasEmptyEpilogue() || op->outputQParams || isQuantized(op->input);
-    return as<AttentionOp>() && as<AttentionOp>()->bias;
+    if (const auto* op = as<RopeOp>()) return op->isInterleaved || op->hasFactorPerPair;
+    return as<AttentionOp>() && (as<AttentionOp>()->bias || as<AttentionOp>()->queryHeadsPerKey < 0);
   }
 
   Arguments addedInFormat2() {
@@ -136,6 +144,7 @@ class CallArguments {
     if (const auto* op = as<ConvOp>(); op && op->earlierInBlock.empty())
       return {op->isWeightOnly, codeOf(op->paddingMode)};
     if (const auto* op = as<ResizeOp>()) return {op->fractionalFactors, !op->fractionalFactors.empty()};
+    if (const auto* op = as<RopeOp>()) return {op->isInterleaved, op->hasFactorPerPair};
     if (const auto* op = as<AttentionOp>()) return {orNone(op->bias), orNone(op->secondBias), false};
     return {};
   }
@@ -259,6 +268,19 @@ class CallArguments {
   Arguments of(const AttentionOp& op) {
     return {op.input.get(), op.key.get(),     op.value.get(),    orNone(op.mask),     codeOf(op.masking),
             op.fill,        orNone(op.scale), op.isCausal.get(), op.queryHeadsPerKey, op.mayQuantize};
+  }
+
+  Arguments of(const CachedAttentionOp& op) {
+    Arguments arguments{orNone(op.pastKey), orNone(op.pastValue), op.dim, op.headWidth,
+                        op.order,           op.mergesHeads};
+    std::ranges::copy(of(static_cast<const AttentionOp&>(op)), std::back_inserter(arguments));
+    return arguments;
+  }
+
+  Arguments of(const AppendCacheOp& op) { return {orNone(op.past), op.input.get(), op.dim}; }
+
+  Arguments of(const StackCacheOp& op) {
+    return {orNone(op.earlier), op.input.get(), op.axis, op.count, op.dim};
   }
 
   Arguments of(const RopeOp& op) { return {op.input.get(), op.cos.get(), op.sin.get()}; }

@@ -44,7 +44,8 @@ bool hasPerRowKernel(Node* conv) {
 
 }  // namespace
 
-NativeBackend::NativeBackend(int64_t linearBits) : linearBits_(linearBits) {
+NativeBackend::NativeBackend(int64_t linearBits, bool cacheInPlace)
+    : linearBits_(linearBits), cacheInPlace_(cacheInPlace) {
   if (torch::jit::getAllOperatorsFor(Symbol::fromQualString(formatOp(runtime::kFormatVersion))).empty())
     fail("the native backend needs its runtime library, in format ", runtime::kFormatVersion,
          ", to be loaded");
@@ -111,7 +112,7 @@ double NativeBackend::cost(const Workload& work, const Format& format) const {
 }
 
 void NativeBackend::lower(const LoweringJob& job) const {
-  if (job.lowering != Lowering::Debug) native::compile(job);
+  if (job.lowering != Lowering::Debug) native::compile(job, cacheInPlace_);
 }
 
 std::optional<Method> NativeBackend::requirement(const Program& program) const {

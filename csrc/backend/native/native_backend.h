@@ -9,7 +9,7 @@ namespace jitquant {
 class NativeBackend final : public Backend {
  public:
   // The runtime must be loaded, as its ops arrange the weights.
-  explicit NativeBackend(int64_t linearBits);
+  explicit NativeBackend(int64_t linearBits, bool cacheInPlace = false);
 
   Capabilities capabilities() const override;
   Reason lacksKernel(Node* layer, const Format& format) const override;
@@ -21,6 +21,7 @@ class NativeBackend final : public Backend {
 
  private:
   int64_t linearBits_;
+  bool cacheInPlace_;
 };
 
 bool isNativeCall(const Node* node);

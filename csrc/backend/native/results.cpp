@@ -22,7 +22,7 @@ std::unordered_set<Value*> findChangedLayouts(NativeGraph& graph) {
   };
   for (Node* node : allNodes(graph.script)) {
     const NativeOp* op = graph.opAt(node);
-    if (op && !op->givesContiguous()) add(node->outputs());
+    if (op && !op->givesContiguous()) add(op->output());
     for (Value* output : node->outputs()) {
       if (graph.hasChangedLayout(output)) add(output);
     }

@@ -17,7 +17,7 @@ Call* callOf(OpKind kind) {
     case Norm: return calls::norm;
     case NormV2: return calls::imageNorm;
     case Attention: case AttentionV2: return calls::attention;
-    case Rotate: return calls::rotate;
+    case Rotate: case RotateV2: return calls::rotate;
     case Recurrent: return calls::recurrent;
     case Cell: return calls::cell;
     case Embedding: return calls::embedding;

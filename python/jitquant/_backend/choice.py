@@ -18,6 +18,7 @@ class Backend:
     name: str = "torch"
     engine: str | None = None
     weight_bits: int = 8
+    cache_in_place: bool = False
 
     def __post_init__(self) -> None:
         if self.name not in ("torch", "native"):
@@ -33,6 +34,13 @@ class Backend:
                 "4-bit weights need backend='native' (--backend native): torch has no such kernel "
                 "for float32 that is fast and saves"
             )
+        if not isinstance(self.cache_in_place, bool):
+            raise QuantizationError(f"cache_in_place must be True or False, not {self.cache_in_place!r}")
+        if not self.is_native and self.cache_in_place:
+            raise QuantizationError(
+                "cache_in_place needs backend='native' (--backend native): torch has no op that appends "
+                "to a KV cache in place"
+            )
 
     @property
     def is_native(self) -> bool:
@@ -43,4 +51,7 @@ class Backend:
         if self.is_native:
             native.isa()  # which loads the runtime, and checks JITQUANT_ISA
         with torch.using_engine(self.engine):
-            yield core.NativeBackend(int(self.weight_bits)) if self.is_native else core.TorchBackend()
+            if self.is_native:
+                yield core.NativeBackend(int(self.weight_bits), self.cache_in_place)
+            else:
+                yield core.TorchBackend()

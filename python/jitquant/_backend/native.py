@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from jitquant._base.calls import public_methods
 from jitquant._base.errors import QuantizationError
 
 KERNEL_PREFIX = "jitquant::"
@@ -34,6 +35,12 @@ def isa() -> str:
 
 def is_needed_by(module: object) -> bool:
     return isinstance(module, torch.jit.ScriptModule) and module._c._has_method(FORMAT_METHOD)
+
+
+def appends_in_place(module: object) -> bool:
+    """Whether some method grows a KV cache in place."""
+    methods = public_methods(module._c) if isinstance(module, torch.jit.ScriptModule) else {}
+    return any(method.graph.findNode("jitquant::append_cache") for method in methods.values())
 
 
 def why_op_is_missing(name: str) -> str:

@@ -53,7 +53,13 @@ def summarize(
         threads=torch.get_num_threads(),
     )
     return (
-        replace(report, engine="", backend="native", isa=native.isa())
+        replace(
+            report,
+            engine="",
+            backend="native",
+            isa=native.isa(),
+            cache_in_place=native.appends_in_place(module),
+        )
         if native.is_needed_by(module)
         else report
     )

@@ -32,6 +32,7 @@ from jitquant._quantizing.search import Search
 from jitquant._quantizing.signature import read_samples
 from jitquant._reports.recipe import read_recipe
 from jitquant._reports.report import Layer, Report, layers_from
+from jitquant._reports.tables import fusion_rows
 
 _LOG = logging.getLogger("jitquant")
 _MOST_VALIDATION_INPUTS = 2000
@@ -65,6 +66,7 @@ def quantize(
     max_seconds: float | None = None,
     backend: Literal["torch", "native"] = "torch",
     weight_bits: int = 8,
+    cache_in_place: bool = False,
 ) -> Result:
     """Quantizes each layer in the way that suits it, and measures the result against float.
 
@@ -74,10 +76,10 @@ def quantize(
     of decisions, and `max_drop` of `metric`, for which higher is better. `skip` and `recipe` fix the
     precision of single layers. `keep` names submodules that stay callable, and attributes that stay settable.
     The `"native"` backend needs `jitquant.runtime` where the result runs, and can give linear layers 4-bit
-    weights.
+    weights. With `cache_in_place`, a decoder's step appends to its KV cache and does not copy it.
     """
     started = time.monotonic()
-    kernels = Backend(backend, engine, weight_bits)
+    kernels = Backend(backend, engine, weight_bits, cache_in_place)
     decisions = read_recipe(recipe) if recipe is not None else {}
     target = Target(min_sqnr, min_agreement, max_drop, SLACK_OF_4_BITS if weight_bits == 4 else 1)
     _check_options(mode, inputs is not None, target, metric, max_seconds, decisions)
@@ -110,6 +112,11 @@ def quantize(
         notes.add(text)
     note_accuracy(report, target, outcome.verdict, search.ran_out_of_time, notes)
     note_worth(report, batched and mode == "auto", notes)
+    if cache_in_place and not report.cache_in_place:
+        notes.add(
+            "cache_in_place has no effect, as no quantized method extends a KV cache that can grow in place"
+            + "".join(f" ({note})" for _, note in fusion_rows(report) if note.startswith("KV cache"))
+        )
     for text in notes:
         warnings.warn(text, stacklevel=2)
     steps = outcome.choices

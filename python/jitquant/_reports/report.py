@@ -86,6 +86,7 @@ class Report:
     quantized_top1: float | None = None
     backend: str = "torch"
     isa: str = ""  # the instruction set that the native kernels were measured on
+    cache_in_place: bool = False  # whether a step appends to the buffer of the KV cache that it is given
 
     @property
     def recipe(self) -> dict[str, Any]:

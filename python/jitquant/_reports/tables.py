@@ -107,6 +107,10 @@ def remarks(report: Report) -> list[str]:
         lines.append(f"Measured on {report.measured_on}. CPU: {report.cpu}. Threads: {report.threads}.")
     if report.depends_on_batch:
         lines.append("A row's result depends a little on the rest of its batch, through the dynamic layers.")
+    if report.cache_in_place:
+        lines.append(
+            "The KV cache grows in place: a step's cache shares memory with the one that it extends."
+        )
     if report.dropped:
         outermost = sorted(report.dropped, key=lambda name: name.count("."))
         lines.append(f"No longer in the module, besides its weights: {text.some(outermost, 4)}.")

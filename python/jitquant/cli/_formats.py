@@ -48,6 +48,10 @@ def choose_format(given: Format | None, output: Path, has_inputs: bool, backend:
         raise QuantizationError(
             "--format ondevice has only 8-bit weights, as no accuracy is checked on the device"
         )
+    if chosen is Format.ondevice and backend.cache_in_place:
+        raise QuantizationError(
+            "--format ondevice leaves attention to torch, so --cache-in-place does not apply"
+        )
     if chosen.is_export:
         if backend.is_native:
             raise QuantizationError(

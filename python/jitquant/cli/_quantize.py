@@ -109,6 +109,12 @@ def quantize(
     weight_bits: Annotated[
         int, typer.Option(metavar="BITS", help="8, or 4 for the linear layers of the native backend.")
     ] = 8,
+    cache_in_place: Annotated[
+        bool,
+        typer.Option(
+            "--cache-in-place", help="A decoder's step appends to its KV cache. Native backend only."
+        ),
+    ] = False,
     engine: _options.EngineOption = None,
     threads: _options.ThreadsOption = None,
     recipe: Annotated[
@@ -143,7 +149,7 @@ def quantize(
         _options.use_threads(threads)
         decoders = _preprocessing.decoders(term, preset, size, crop, mean, std, sample_rate, window)
         reading = Reading(layout, batch_size, keys, decoders)
-        kernels = Backend(backend.value, engine.value if engine else None, weight_bits)
+        kernels = Backend(backend.value, engine.value if engine else None, weight_bits, cache_in_place)
         chosen = choose_format(file_format, output, inputs is not None, kernels)
         tuning = (
             skip,
@@ -222,6 +228,7 @@ def quantize(
                 max_seconds=max_seconds,
                 backend=backend.value,
                 weight_bits=weight_bits,
+                cache_in_place=cache_in_place,
             )
         figures, export = result.report, None
         if chosen.is_export and samples and figures.target_met:

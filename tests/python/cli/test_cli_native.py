@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from cli_support import fails, jitquant, save
+from pipeline.tools import compiled
 from support import kernels
 from torch import nn
 
@@ -31,6 +32,13 @@ def test_four_bits():
     assert [layer["precision"] for layer in report["layers"]] == ["int4", "int4"]
 
 
+def test_a_cache_in_place():
+    body = "k = torch.cat([past, self.a(x)], 1)\nreturn F.scaled_dot_product_attention(self.b(x), k, k), k"
+    compiled(body, "x, past").save("model.pt")
+    arguments = "quantize", "model.pt", "-o", "out.pt", "--backend", "native", "--cache-in-place", "--json"
+    assert jitquant(*arguments).json["cache_in_place"]
+
+
 @pytest.mark.parametrize("form", ["mobile", "ondevice"])
 def test_files_for_the_lite_interpreter(convnet, form):
     jitquant(*QUANTIZE, "-o", "out.ptl", "--format", form)
@@ -44,6 +52,8 @@ def test_files_for_the_lite_interpreter(convnet, form):
         ((*QUANTIZE, "-o", "out.pt", "--engine", "x86"), "engine"),
         ((*QUANTIZE, "-o", "out.ptl", "--format", "ondevice", "--weight-bits", "4"), "only 8-bit"),
         (("quantize", "model.pt", "-o", "out.pt", "--weight-bits", "4"), "--backend native"),
+        (("quantize", "model.pt", "-o", "out.pt", "--cache-in-place"), "--backend native"),
+        ((*QUANTIZE, "-o", "out.ptl", "--format", "ondevice", "--cache-in-place"), "does not apply"),
     ],
 )
 def test_options_that_do_not_fit(convnet, arguments, words):

@@ -31,4 +31,13 @@ void Formula::clear() {
   code = {};
 }
 
+void CachedAttentionOp::takeOver(AttentionOp& plain) {
+  input = plain.input, key = plain.key, value = plain.value;
+  mask = plain.mask, bias = plain.bias, secondBias = plain.secondBias;
+  scale = plain.scale, isCausal = plain.isCausal;
+  masking = plain.masking, fill = plain.fill;
+  queryHeadsPerKey = plain.queryHeadsPerKey, mayQuantize = plain.mayQuantize;
+  fusedLayers = std::move(plain.fusedLayers);
+}
+
 }  // namespace jitquant::native

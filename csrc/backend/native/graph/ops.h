@@ -294,7 +294,7 @@ struct NormOp : EpilogueOp {
 
 // `input` is the query.
 struct AttentionOp : NativeOp {
-  AttentionOp() : NativeOp(OpKind::Attention) {}
+  explicit AttentionOp(OpKind kind = OpKind::Attention) : NativeOp(kind) {}
 
   bool givesContiguous() const override { return false; }  // the heads of a position lie side by side
 
@@ -303,14 +303,48 @@ struct AttentionOp : NativeOp {
   runtime::Masking masking = runtime::Masking::Fused;
   double fill = 0;
   Port scale{this, Role::Attribute}, isCausal{this, Role::Attribute};
-  int64_t queryHeadsPerKey = 1;  // 0 leaves it to the sizes
+  int64_t queryHeadsPerKey = 1;  // 0 leaves it to the sizes; if negative, the heads repeat in turn
   bool mayQuantize = false;      // its two GEMMs may run in int8
+};
+
+// Attention to cat([pastKey, key], dim) and cat([pastValue, value], dim), which are its second and third
+// results.
+struct CachedAttentionOp : AttentionOp {
+  CachedAttentionOp() : AttentionOp(OpKind::CachedAttention) {}
+
+  // Takes the operands, the parameters and the layers of an op without a cache.
+  void takeOver(AttentionOp& plain);
+
+  Port pastKey{this, Role::Input}, pastValue{this, Role::Input};
+  int64_t dim = 0;
+  // How attention sees a cache, as in KeyView.
+  int64_t headWidth = 0;
+  std::vector<int64_t> order;
+  bool mergesHeads = false;
+};
+
+// cat([past, input], dim) in a buffer with room. Its result is not contiguous, and reaches the caller so.
+struct AppendCacheOp : NativeOp {
+  AppendCacheOp() : NativeOp(OpKind::AppendCache) {}
+
+  Port past{this, Role::Input};
+  int64_t dim = 0;
+};
+
+// One step of a `stack` of such results.
+struct StackCacheOp : NativeOp {
+  StackCacheOp() : NativeOp(OpKind::StackCache) {}
+
+  Port earlier{this, Role::Input};
+  int64_t axis = 0, count = 0, dim = 0;
 };
 
 struct RopeOp : NativeOp {
   RopeOp() : NativeOp(OpKind::Rotate) {}
 
   Port cos{this, Role::Input}, sin{this, Role::Input};
+  bool isInterleaved = false;     // it pairs neighbours, and not the halves of a row
+  bool hasFactorPerPair = false;  // `cos` and `sin` have half the width
 };
 
 // A whole recurrent layer, or one cell.

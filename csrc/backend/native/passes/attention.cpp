@@ -136,37 +136,6 @@ Value* takeSpelledOperands(AttentionOp& op, const FoundAttention& found, NativeG
   return scores.restore(op.output(), after);
 }
 
-// reshape(expand(unsqueeze(x, 2), [b, h, n, s, d]), [b, h * n, s, d]) gives x and n.
-std::pair<Value*, int64_t> unrepeated(Value* value, NativeGraph& graph) {
-  Node* reshape = value->node();
-  Node* expand = isAnyOf(reshape, {"aten::reshape", "aten::view"}) ? reshape->input(0)->node() : reshape;
-  Node* unsqueeze = is(expand, "aten::expand") ? expand->input(0)->node() : expand;
-  if (expand == reshape || unsqueeze == expand || !is(unsqueeze, "aten::unsqueeze")) return {value, 1};
-  Value* source = unsqueeze->input(0);
-  const auto own = graph.shapes.extentsOf(source), wide = graph.shapes.extentsOf(expand->output());
-  if (!own || !wide || own->size() != 4 || wide->size() != 5 || (*wide)[2].number() < 1 ||
-      graph.shapes.fromEnd(unsqueeze->output(), unsqueeze->input(1)) != -3 || !graph.isNeverWritten(source) ||
-      !graph.isNeverWritten(value))
-    return {value, 1};
-  const auto& e = *own;
-  const bool repeats = *wide == Extents{e[0], e[1], (*wide)[2], e[2], e[3]} &&
-                       graph.shapes.extentsOf(value) == Extents{e[0], e[1] * (*wide)[2], e[2], e[3]};
-  return repeats ? std::pair(source, (*wide)[2].factor) : std::pair(value, int64_t{1});
-}
-
-// Grouped-query attention: the kernel reads each key and value head for several query heads.
-void shareRepeatedHeads(FoundAttention& found, NativeGraph& graph) {
-  if (found.queryHeadsPerKey != 1 || found.transposesKey || graph.infoOf(found.query).rank < 3 ||
-      (found.pattern && !found.pattern->regroupings.empty()))
-    return;
-  const auto [key, repeats] = unrepeated(found.key, graph);
-  const auto [value, valueRepeats] = unrepeated(found.value, graph);
-  if (repeats != valueRepeats) return;
-  found.key = key;
-  found.value = value;
-  found.queryHeadsPerKey = repeats;
-}
-
 Match<FoundAttention> matchAnyAttention(Node* last, NativeGraph& graph) {
   Match<FoundAttention> match = is(last, "aten::scaled_dot_product_attention")
                                     ? matchFusedAttention(last, graph)
@@ -176,7 +145,6 @@ Match<FoundAttention> matchAnyAttention(Node* last, NativeGraph& graph) {
   if (!graph.isFloat32(match.found->query)) return kMayNotBeFloat32;
   if (graph.aliasing.isPinned(last->output())) return kChangedInPlace;
   if (graph.isLayoutObserved(last->output())) return kLayoutIsObserved;
-  shareRepeatedHeads(*match.found, graph);
   return match;
 }
 

@@ -12,10 +12,15 @@ namespace jitquant::native {
 void raiseNorms(NativeGraph& graph);
 // Attention whose scores pass through a branch becomes one formula in each arm.
 void moveAttentionIntoBranches(NativeGraph& graph);
-// scaled_dot_product_attention and softmax(q @ k.T * scale + mask) @ v. Repeated key heads are not copied.
+// scaled_dot_product_attention and softmax(q @ k.T * scale + mask) @ v.
 void raiseAttention(NativeGraph& graph);
-// x * cos + cat(-x[half:], x[:half]) * sin
+// x * cos + cat(-x[half:], x[:half]) * sin, and its other spellings.
 void raiseRope(NativeGraph& graph);
+// Key and value heads that are repeated for several query heads are not copied.
+void shareKeyHeads(NativeGraph& graph);
+// The `cat` that extends a KV cache joins its attention op, or else appends in place. One of the two runs.
+void fuseCacheIntoAttention(NativeGraph& graph);
+void appendCachesInPlace(NativeGraph& graph);
 // Any other product of two activations.
 void raiseMatmuls(NativeGraph& graph);
 // A gather along the last dimension. A product before it computes only the columns that it may pick.
