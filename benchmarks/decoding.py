@@ -1,13 +1,18 @@
 """Language models on each backend: perplexity, agreement, size, and the time of a step.
 
-    python benchmarks/decoding.py --data FOLDER [--model NAME]
+    python benchmarks/decoding.py --data FOLDER [--model NAME] [--gguf FILE]
 
-Default settings, one thread, and texts that calibration did not see. Exits with 1 if a floor is missed.
+Default settings, and texts that calibration did not see. Exits with 1 if a floor is missed. Each --gguf is
+timed with llama.cpp's llama-bench, which must be on the PATH.
 """
 
+import json
+import statistics
+import subprocess
 import sys
 import time
 import warnings
+from pathlib import Path
 
 import decoders
 import torch
@@ -24,6 +29,57 @@ FLOORS = {
     "smollm": {"torch": (1.06, 0.72, 175), "native": (1.03, 0.87, 145), "native4": (1.10, 0.77, 103)},
 }
 STEP_FLOORS = {"native": ("torch", 1.2), "native4": ("native", 1.15)}
+# GPT-2 has only 1,024 positions.
+CONTEXTS = {"gpt2": (64, 512), "smollm": (64, 512, 2048)}
+# A step of the 8-bit file with its cache in place, at 2,048 tokens over that at 64.
+MAX_SLOWDOWN = 1.9
+# in_turns makes this many calls, given three inputs and no time. They lie evenly around the context.
+STEPS = 30
+
+
+def in_place(variant):
+    return f"{variant}_in_place"
+
+
+def stepper(model, tokens):
+    """Each call continues from the cache of the one before, as generating does."""
+    token = torch.zeros(1, 1, dtype=torch.long)
+    past = tuple(part.repeat(1, 1, tokens, 1) for part in model.prefill(token)[1])
+
+    def step():
+        nonlocal past
+        past = model.step(token, past)[1]
+
+    return step
+
+
+def missed_context_floors(name, threads):
+    """Prints the model's rows too."""
+    variants = [each for variant in ("native", "native4") for each in (variant, in_place(variant))]
+    models = {variant: torch.jit.load(zoo.result_path(name, variant)) for variant in variants}
+    torch.set_num_threads(threads)
+    steppers = {
+        (variant, n): stepper(models[variant], n - STEPS // 2) for variant in variants for n in CONTEXTS[name]
+    }
+    times = in_turns(steppers, [()] * 3, 0, threads)
+    for variant in variants:
+        print_context_row(name, variant, threads, [times[variant, n] for n in CONTEXTS[name]])
+    short, long = (times.get((in_place("native"), n), 0) for n in (64, 2048))
+    if threads == 1 and long > MAX_SLOWDOWN * short:
+        yield f"{name}: with the cache in place, a step at 2,048 tokens takes {long / short:.2f}x one at 64"
+
+
+def print_context_row(name, variant, threads, times):
+    cells = [f"{each:.1f}" for each in times] + [""] * (3 - len(times))
+    print_row(name, variant, threads, *cells, f"{times[-1] / times[0]:.2f}")
+
+
+def llama_cpp_steps(path, threads):
+    """Milliseconds on the wall clock, so the machine must be idle."""
+    depths = ",".join(str(n - STEPS // 2) for n in CONTEXTS["smollm"])
+    command = ["llama-bench", "-m", path, "-t", threads, "-p", 0, "-n", STEPS, "-d", depths, "-o", "json"]
+    runs = json.loads(subprocess.run(list(map(str, command)), check=True, capture_output=True).stdout)
+    return [statistics.median(run["samples_ns"]) / STEPS / 1e6 for run in runs]
 
 
 def missed_floors(name, folder):
@@ -37,6 +93,10 @@ def missed_floors(name, folder):
         result = jitquant.quantize(model, inputs, **options)
         seconds[variant], files[variant] = time.process_time() - start, zoo.result_path(name, variant)
         result.module.save(files[variant])
+        if options.get("backend") == "native":
+            same_layers = {"recipe": result.report.recipe, "min_sqnr": None}
+            result = jitquant.quantize(model, inputs, cache_in_place=True, **same_layers, **options)
+            result.module.save(zoo.result_path(name, in_place(variant)))
 
     models = {variant: torch.jit.load(path) for variant, path in files.items()}
     prefill, step = (
@@ -78,6 +138,7 @@ def missed_floors(name, folder):
 def main():
     parser = zoo.argument_parser(__doc__, models=False)
     parser.add_argument("--model", action="append", choices=FLOORS, help="default: all")
+    parser.add_argument("--gguf", action="append", type=Path, default=[], help="a model for llama.cpp")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
@@ -93,10 +154,14 @@ def main():
         "GB/s",
         "Seconds to quantize",
     )
-    sys.exit(
-        "\n".join(floor for name in options.model or FLOORS for floor in missed_floors(name, options.data))
-        or None
-    )
+    names = options.model or FLOORS
+    missed = [floor for name in names for floor in missed_floors(name, options.data)]
+    print_header("Model", "File", "Threads", "Step at 64 tokens, ms", "At 512", "At 2,048", "Last over first")
+    for threads in (1, 2):
+        missed += [floor for name in names for floor in missed_context_floors(name, threads)]
+        for path in options.gguf:
+            print_context_row(path.stem, "llama.cpp", threads, llama_cpp_steps(path, threads))
+    sys.exit("\n".join(missed) or None)
 
 
 if __name__ == "__main__":
