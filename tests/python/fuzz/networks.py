@@ -30,7 +30,7 @@ def attempt(seed, rng, form):
     inputs += [(torch.randn(shape) * 0.8,) for shape in others]
     want = run(eager, inputs)
     try:
-        least = thresholds(eager, inputs, want, rng, inputs[:CALIBRATION_INPUTS])
+        least = thresholds(eager, inputs, want, rng, inputs[:CALIBRATION_INPUTS], trials=1)
     except AssertionError:  # rounding took an epsilon away, and gave NaN
         return None
     if least is None:

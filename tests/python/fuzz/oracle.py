@@ -90,7 +90,7 @@ class Rounding(TorchFunctionMode):
         return result
 
 
-def thresholds(model, inputs, want, rng, calibration=None):
+def thresholds(model, inputs, want, rng, calibration=None, trials=TRIALS):
     """The least SQNR for each tensor in `want`, or None if the program is too sensitive to rounding."""
     model = copy.deepcopy(model)
     for path, sub in model.named_modules():
@@ -99,7 +99,7 @@ def thresholds(model, inputs, want, rng, calibration=None):
     with Rounding(clips=calibration is not None) as rounding:
         run(model, calibration or inputs)
     rounding.rng = rng
-    for _ in range(TRIALS):
+    for _ in range(trials):
         with rounding:
             got = run(model, inputs)
         for ratio, path in compare(want, got):
