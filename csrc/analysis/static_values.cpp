@@ -1,5 +1,6 @@
 #include "analysis/static_values.h"
 
+#include <ATen/ScalarOps.h>
 #include <torch/csrc/jit/runtime/operator.h>
 
 #include "analysis/aliasing.h"
@@ -29,6 +30,16 @@ bool isImmutable(const TypePtr& type) {
 bool isStructural(Node* node) {
   return isAnyOf(node, {"prim::ListConstruct", "prim::TupleConstruct", "prim::ListUnpack",
                         "prim::TupleUnpack", "prim::unchecked_cast"});
+}
+
+// The tracer records a Python number as a constant tensor, which after a save no longer promotes like a
+// number: arange(n) / 4.0 would be float64. torch's executor reads it as a number again.
+bool hasTracedNumber(Node* node) {
+  if (!isAnyOf(node, {"aten::add", "aten::sub", "aten::mul", "aten::div"}) || node->inputs().size() < 2 ||
+      !isTensor(node->input(0)) || !isTensor(node->input(1)))
+    return false;
+  const auto constant = torch::jit::constant_as<at::Tensor>(node->input(1));
+  return constant && constant->dim() == 0 && constant->scalar_type() == at::kDouble;
 }
 
 // Whether the node gives the same result at every call, and does nothing else.
@@ -170,6 +181,7 @@ std::optional<std::vector<IValue>> StaticValues::run(Node* node) {
     if (!value) return std::nullopt;
     stack.push_back(std::move(*value));
   }
+  if (hasTracedNumber(node)) stack[1] = at::native::wrapped_scalar_tensor(stack[1].toTensor().item());
   try {
     const at::NoGradGuard noGrad;
     if (isStructural(node)) {

@@ -36,7 +36,7 @@ TEST(RaisePointwise, NeedsFloat32AndUnobservedStrides) {
 
 TEST(FusePrograms, AVectorForEachChannelBecomesAConstantOfTheEpilogue) {
   Imported ir(c10::str(kSnake, "\n  return (%b)"));
-  EXPECT_EQ(ir.run(raisePointwise).run(fusePrograms).kinds(), "linear");
+  EXPECT_EQ(ir.run(raisePointwise).run(fuseEpilogues).kinds(), "linear");
   EXPECT_EQ(ir.op<LinearOp>().program.constants.size(), 1);
   EXPECT_TRUE(ir.op<LinearOp>().program.operands.empty());
 }
@@ -49,7 +49,7 @@ TEST(FusePrograms, ASumReachesALayerThroughAPermute) {
   %moved : Tensor = aten::permute(%a, %order)
   %b : Tensor = aten::add(%image, %moved, %one)
   return (%b))");
-  EXPECT_EQ(ir.run(raisePointwise).run(fusePrograms).kinds(),
+  EXPECT_EQ(ir.run(raisePointwise).run(fuseEpilogues).kinds(),
             "aten::view aten::permute linear aten::permute");
   EXPECT_EQ(ir.op<LinearOp>().combine, runtime::Combine::AddBefore);
 }
@@ -60,7 +60,7 @@ TEST(FusePrograms, AnImageThatOthersReadGetsAnElementwiseOp) {
   %bent : Tensor = aten::leaky_relu(%a, %scale)
   %b : Tensor = conv(%bent)
   return (%a, %b))");
-  EXPECT_EQ(ir.run(raisePointwise).run(fusePrograms).kinds(), "conv elementwise conv");
+  EXPECT_EQ(ir.run(raisePointwise).run(fuseEpilogues).kinds(), "conv elementwise conv");
   EXPECT_EQ(ir.op<ElementwiseOp>().activation.kind, runtime::Activation::LeakyRelu);
 }
 

@@ -41,8 +41,7 @@ constexpr std::array kPasses{
     Pass{"fuseEpilogues", fuseEpilogues},
     Pass{"spellChannelActivations", spellChannelActivations, true},
     Pass{"raisePointwise", raisePointwise, true},
-    Pass{"fusePrograms", fusePrograms, true},
-    Pass{"fuseEpilogues", fuseEpilogues, true},  // a program's result may be the part of a cat
+    Pass{"fuseEpilogues", fuseEpilogues, true},  // now with the programs
     Pass{"raiseReductions", raiseReductions, true},
     Pass{"skipContiguous", skipContiguous, true},
     Pass{"raiseRearrangements", raiseRearrangements, true},

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Iterable, Mapping, Sequence
 
+import torch
 from torch.jit import ScriptModule
 
 from jitquant._backend.choice import Backend
@@ -12,6 +14,7 @@ from jitquant._base.calls import Sample, submodules
 from jitquant._base.extension import core
 from jitquant._base.modules import MODES, wrap, wrap_for_calibration
 from jitquant._base.notes import Notes
+from jitquant._base.trees import tensors_in
 from jitquant._judging.reference import Reference
 from jitquant._quantizing import choices
 from jitquant._quantizing.choices import Choices
@@ -19,6 +22,11 @@ from jitquant._reports.report import layers_from
 
 _LOG = logging.getLogger("jitquant")
 _LOGGED_EVERY = 16
+_ATTENTION_LENGTHS = "attention_lengths"  # see watchAttention in csrc/pipeline/prepared_format.h
+
+
+def _shapes(sample: Sample) -> tuple[tuple[int, ...], ...]:
+    return tuple(tuple(t.shape) for t in tensors_in((sample.args, sample.kwargs)) if not t.is_nested)
 
 
 class Job:
@@ -38,6 +46,7 @@ class Job:
         self._recipe, self._skip, self._notes = recipe, skip, notes
         self._keep = list(dict.fromkeys([*keep, *choices.submodules_called(recipe, submodules(model._c))]))
         self.defaults: Choices = {}  # ours, in place of the core's; the search can change them
+        self._calibrated_shapes: set[tuple[str, object]] = set()
         self._prepare()
 
     def calibrate(self, samples: Iterable[Sample]) -> None:
@@ -48,6 +57,21 @@ class Job:
             if self.make_callable(sample.owner):
                 running = wrap_for_calibration(self._prepared)
             self.reference.checked_call(running, sample)
+            self._calibrated_shapes.add((sample.method, _shapes(sample)))
+
+    def limit_attention_to(self, judged: Sequence[Sample]) -> None:
+        """Long attention may run in int8 only if the result is judged on an input that long."""
+        bookkeeping = submodules(self._prepared)["_jitquant"]
+        if not self._backend.is_native or not any(bookkeeping.getattr(_ATTENTION_LENGTHS)):
+            return
+        if self._calibrated_shapes <= {(sample.method, _shapes(sample)) for sample in judged}:
+            return
+        # On a second module, so that these inputs stay out of the calibration.
+        scratch = self._prepared_with({}, Notes())
+        by_size = sorted(judged, key=lambda sample: sum(map(math.prod, _shapes(sample))))
+        for largest in {sample.method: sample for sample in by_size}.values():
+            self.reference.checked_call(wrap_for_calibration(scratch), largest)
+        bookkeeping.setattr(_ATTENTION_LENGTHS, submodules(scratch)["_jitquant"].getattr(_ATTENTION_LENGTHS))
 
     def make_callable(self, path: str) -> bool:
         """Returns whether the model had to be prepared again for that. What calibration has seen is kept."""
@@ -69,14 +93,14 @@ class Job:
         with self._backend.in_use() as backend:
             return core.Trial(self._prepared, self.defaults | steps | self.fixed, backend)
 
-    def _prepare(self) -> None:
-        def prepare(fixed: Choices) -> None:
-            with self._backend.in_use() as backend, self._notes.from_core():
-                self._prepared = core.prepare_tuned(
-                    self._model._c, MODES[self._mode], fixed, self._keep, self._has_inputs, backend
-                )
+    def _prepared_with(self, fixed: Choices, notes: Notes) -> torch._C.ScriptModule:
+        with self._backend.in_use() as backend, notes.from_core():
+            return core.prepare_tuned(
+                self._model._c, MODES[self._mode], fixed, self._keep, self._has_inputs, backend
+            )
 
-        prepare({})
+    def _prepare(self) -> None:
+        self._prepared = self._prepared_with({}, self._notes)
         with self._backend.in_use() as backend:
             self.planned = layers_from(core.preview(self._prepared, backend))
         paths = list(submodules(self._model._c))
@@ -85,5 +109,5 @@ class Job:
         from_recipe = choices.from_recipe(self._recipe, named, paths, self._notes)
         self.fixed = from_recipe | choices.from_skip(self._skip, named, paths)
         if from_recipe:  # they may need probes that the default plan does not
-            prepare(from_recipe)
+            self._prepared = self._prepared_with(from_recipe, self._notes)
         self.reference = Reference(self._model, self._keep)

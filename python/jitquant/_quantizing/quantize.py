@@ -163,6 +163,7 @@ def _calibrate(
         )
     for sample in samples:
         job.make_callable(sample.owner)
+    job.limit_attention_to(samples)
     return samples, measured_on
 
 

@@ -3,10 +3,10 @@
 import pytest
 import torch
 from pipeline.tools import compiled, precisions
-from support import assert_close, batches, chain, kinds, run
+from support import assert_close, batches, chain, kinds, reloaded, run
 from torch import nn
 
-from native.tools import calls, native, torch_ops
+from native.tools import calls, native, torch_ops, traced
 
 pytestmark = pytest.mark.usefixtures("untimed")
 
@@ -127,3 +127,8 @@ def test_a_file_asks_for_the_lowest_format_that_has_its_ops():
     for activation, wanted in ((nn.GELU(), 1), (nn.Mish(), 2)):
         result = native(chain(nn.Linear(8, 8), activation, nn.Linear(8, 8)), batches(16, 8))
         assert f"jitquant::needs_runtime_format_{wanted}" in kinds(result, "_jitquant_runtime_format")
+
+
+def test_a_traced_number_is_still_one_after_a_save():
+    inputs = batches(2, 1)
+    native(reloaded(traced("return self.a(x * (torch.arange(8) / -4.0).exp())", inputs[0])), inputs)

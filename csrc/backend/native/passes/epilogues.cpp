@@ -5,8 +5,8 @@ namespace jitquant::native {
 namespace {
 
 using Pattern = EpilogueOp* (*)(Node*, NativeGraph&);
-constexpr std::array<Pattern, 6> kPatterns{fuseBinary,     raisePool, raiseUpsampling,
-                                           raiseGroupNorm, raiseCat,  raiseShuffle};
+constexpr std::array<Pattern, 7> kPatterns{fuseBinary,     fuseProgram, raisePool,   raiseUpsampling,
+                                           raiseGroupNorm, raiseCat,    raiseShuffle};
 
 // In program order, so that both operands of a sum are ops by the time that it is met.
 void fuseInBlock(Block* block, NativeGraph& graph) {

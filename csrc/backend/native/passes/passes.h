@@ -43,8 +43,6 @@ void fuseEpilogues(NativeGraph& graph);
 void spellChannelActivations(NativeGraph& graph);
 // Each formula of pointwise ops that is left becomes one program.
 void raisePointwise(NativeGraph& graph);
-// A program joins the epilogue of an op that makes one of its operands, or becomes an elementwise op.
-void fusePrograms(NativeGraph& graph);
 // Softmax, sums, means and extremes.
 void raiseReductions(NativeGraph& graph);
 // A chain of reshapes, permutations and rolls becomes one copy.
@@ -54,6 +52,8 @@ void raiseRearrangements(NativeGraph& graph);
 
 // A sum or product of two tensors joins the epilogue of one of them, or becomes an elementwise op.
 EpilogueOp* fuseBinary(Node* node, NativeGraph& graph);
+// A pointwise op joins the epilogue of an op that makes one of its operands, or becomes an elementwise op.
+EpilogueOp* fuseProgram(Node* node, NativeGraph& graph);
 // These become ops wherever they stand, unless their tensors are small and torch made them.
 EpilogueOp* raisePool(Node* node, NativeGraph& graph);  // also adaptive pools, and a mean over the image
 EpilogueOp* raiseUpsampling(Node* node, NativeGraph& graph);

@@ -192,7 +192,7 @@ bool hasConstantDims(Node* view, NativeGraph& graph) {
                              [&](Value* dims) { return graph.statics.ints(dims).has_value(); });
 }
 
-bool moveIntoEpilogue(PointwiseOp& pointwise, NativeGraph& graph) {
+EpilogueOp* moveIntoEpilogue(PointwiseOp& pointwise, NativeGraph& graph) {
   const Formula& formula = pointwise.program;
   std::optional<FoundHost> host;
   for (size_t i = 0; i < formula.operands.size(); ++i) {
@@ -202,14 +202,14 @@ bool moveIntoEpilogue(PointwiseOp& pointwise, NativeGraph& graph) {
       continue;
     if (found && (!host || host->op->node->isBefore(found->op->node))) host = std::move(found);
   }
-  if (!host) return false;
+  if (!host) return nullptr;
   EpilogueOp& op = *host->op;
   const OtherOperands others =
       classify(formula, host->operand, op.output(), op.spatialDims, !host->views.empty(), graph);
   if (host->movesDown) op.node->moveBefore(pointwise.node);
   appendProgram(op, formula, host->operand, others, host->views, graph);
   takeOver(op, pointwise, formula.operands[host->operand], graph);
-  return true;
+  return &op;
 }
 
 // An operand that is an image, and its spatial dimensions: by the op that made it, or by one that reads the
@@ -238,26 +238,27 @@ std::optional<std::pair<size_t, int64_t>> findImageOperand(const PointwiseOp& po
   return std::nullopt;
 }
 
-void makeElementwise(PointwiseOp& pointwise, NativeGraph& graph) {
+EpilogueOp* makeElementwise(PointwiseOp& pointwise, NativeGraph& graph) {
   const Formula& formula = pointwise.program;
   const auto image = findImageOperand(pointwise, graph);
-  if (!image || std::ssize(formula.code.instructions) == runtime::kMaxInstructions) return;
+  if (!image || std::ssize(formula.code.instructions) == runtime::kMaxInstructions) return nullptr;
   const auto [own, dims] = *image;
   const OtherOperands others = classify(formula, own, formula.operands[own], dims, false, graph);
-  if (others.tensors > runtime::kMaxEpilogueOperands) return;
+  if (others.tensors > runtime::kMaxEpilogueOperands) return nullptr;
   ElementwiseOp& op = graph.insert<ElementwiseOp>(pointwise.node);
   op.input = formula.operands[own];
   op.spatialDims = dims;
   appendProgram(op, formula, own, others, {}, graph);
   takeOver(op, pointwise, op.output(), graph);
+  return &op;
 }
 
 }  // namespace
 
-void fusePrograms(NativeGraph& graph) {
-  for (PointwiseOp* pointwise : graph.ops<PointwiseOp>()) {
-    if (!moveIntoEpilogue(*pointwise, graph)) makeElementwise(*pointwise, graph);
-  }
+EpilogueOp* fuseProgram(Node* node, NativeGraph& graph) {
+  auto* pointwise = graph.opAt<PointwiseOp>(node);
+  EpilogueOp* host = pointwise ? moveIntoEpilogue(*pointwise, graph) : nullptr;
+  return host || !pointwise ? host : makeElementwise(*pointwise, graph);
 }
 
 }  // namespace jitquant::native
