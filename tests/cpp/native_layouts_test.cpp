@@ -63,6 +63,34 @@ TEST(PlaceCatParts, LeavesOutAPartThatTorchReads) {
   EXPECT_EQ(last.offset, 0);
 }
 
+TEST(NestCats, ExtendsAnEarlierCatWithTheSameFirstParts) {
+  Imported ir(R"(
+  %channels : int = prim::Constant[value=-3]()
+  %a : Tensor = conv(%x)
+  %b : Tensor = conv(%a)
+  %both : Tensor[] = prim::ListConstruct(%a, %b)
+  %first : Tensor = aten::cat(%both, %channels)
+  %more : Tensor[] = prim::ListConstruct(%a, %b, %b)
+  %second : Tensor = aten::cat(%more, %channels)
+  %others : Tensor[] = prim::ListConstruct(%a, %a, %b, %b)
+  %third : Tensor = aten::cat(%others, %channels)
+  return (%first, %second, %third))");
+  ir.run(fuseEpilogues).run(nestCats);
+  EXPECT_EQ(ir.op<CatOp>(1).parts.front().get(), ir.op<CatOp>(0).output());
+  EXPECT_EQ(ir.op<CatOp>(2).parts.size(), 4);
+}
+
+TEST(UntransposeAttention, PutsTheWeightsFirst) {
+  Imported ir(R"(
+  %a : Tensor = linear(%x)
+  %scores : Tensor = aten::bmm(%a, %y)
+  %weights : Tensor = aten::softmax(%scores, %n1, %none)
+  %turned : Tensor = aten::transpose(%weights, %n1, %n2)
+  %b : Tensor = aten::bmm(%w, %turned)
+  return (%b))");
+  EXPECT_EQ(ir.run(untransposeAttention).run(raiseAttention).graph().ops<AttentionOp>().size(), 1);
+}
+
 TEST(SkipIdleCopies, BranchesOnlyOnAmountsThatAreComputed) {
   Imported ir(R"(
   %a : Tensor = linear(%x)

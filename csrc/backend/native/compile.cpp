@@ -26,6 +26,7 @@ struct Pass {
 constexpr std::array kPasses{
     Pass{"raiseNorms", raiseNorms, true},
     Pass{"moveAttentionIntoBranches", moveAttentionIntoBranches, true},
+    Pass{"untransposeAttention", untransposeAttention, true},
     Pass{"raiseAttention", raiseAttention, true},
     Pass{"raiseRope", raiseRope, true},
     Pass{"shareKeyHeads", shareKeyHeads, true},
@@ -45,6 +46,7 @@ constexpr std::array kPasses{
     Pass{"raiseReductions", raiseReductions, true},
     Pass{"skipContiguous", skipContiguous, true},
     Pass{"raiseRearrangements", raiseRearrangements, true},
+    Pass{"nestCats", nestCats},
     Pass{"assignLayouts", assignLayouts},
     Pass{"quantizeEdges", quantizeEdges},
     Pass{"shareCatQParams", shareCatQParams, true},

@@ -106,6 +106,7 @@ Results calls::cat(Context& context, Arguments& arguments) {
       channel += image.shape.channels;
     }
     if (!fits || !holdsAPart) epilogue.into.reset();
+    epilogue.containsInto = true;
   }
 
   return {produce(

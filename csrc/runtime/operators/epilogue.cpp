@@ -47,7 +47,7 @@ OptionalTensor placeInBuffer(Context& context, const ImageShape& shape, const Ep
   // A part that is no slice of channels at all, or one that the result would overwrite, was made elsewhere.
   const int64_t first = (base.as<uint8_t>() - storage.data()) / bytesOf(dtype),
                 last = first + base.size(shape.channelDim());
-  if (arguments.into && shape.channels < total && first < offset + shape.channels && offset < last)
+  if (arguments.into && !arguments.containsInto && first < offset + shape.channels && offset < last)
     return std::nullopt;
   return context.view(base, start, shape.sizes, strides);
 }

@@ -32,6 +32,7 @@ struct EpilogueArguments {
   int64_t offset = 0, total = 0;
 
   bool isTemporary = false;
+  bool containsInto = false;  // it is a `cat`, whose parts in the buffer stay as they are
 };
 
 // Allocates the result, and has `run` fill it through the epilogue. Its operands broadcast as in torch.

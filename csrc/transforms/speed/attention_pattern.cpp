@@ -73,9 +73,8 @@ class AttentionMatcher {
   }
 
   bool hasSameMatrix(Value* first, Value* second) {
-    const auto one = shapes_->extentsOf(first), other = shapes_->extentsOf(second);
-    return one && other && one->size() >= 2 && other->size() >= 2 &&
-           std::equal(one->end() - 2, one->end(), other->end() - 2);
+    return shapes_->rankOf(first) >= 2 && shapes_->sizeOf(first, -1) == shapes_->sizeOf(second, -1) &&
+           shapes_->sizeOf(first, -2) == shapes_->sizeOf(second, -2);
   }
 
   std::optional<double> number(Value* value) {

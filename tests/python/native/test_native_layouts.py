@@ -3,7 +3,7 @@
 import pytest
 import torch
 from pipeline.tools import compiled, precisions
-from support import assert_close, batches, bn, chain, run
+from support import assert_close, batches, bn, chain, kinds, run
 from torch import nn
 
 from native.tools import calls, native, rounded_results, torch_ops, traced
@@ -66,16 +66,43 @@ def test_what_lies_between_convolutions_stays_int8(body, outputs, ops):
     assert "2:6" in body or rounded_results(result)[-2:] == [True, False]
 
 
+def allocating_cats(model):
+    with torch.profiler.profile(profile_memory=True) as profile:
+        model(*batches(1, 8, 6, 6)[0])
+    return sum(event.cpu_memory_usage > 0 for event in profile.events() if event.name == "jitquant::cat")
+
+
 def test_producers_write_into_their_part_of_a_cat():
     body = "a, b = y.relu().chunk(2, 1)\nc = b + self.inner(b)\nz = torch.cat([a, b, c, self.side(x)], 1)"
     result = between(body, 16, inner=conv(4, 4), side=conv(8, 4))
     assert calls(result) == {"conv": 4, "cat": 1}
     assert rounded_results(result) == [True] * 4 + [False]
-    with torch.profiler.profile(profile_memory=True) as profile:
-        result(*pictures()[0])
-    assert [event.cpu_memory_usage <= 0 for event in profile.events() if event.name == "jitquant::cat"] == [
-        True
-    ]
+    assert allocating_cats(result) == 0
+
+
+def test_a_dense_block_has_one_buffer():
+    body = """parts = [y]
+for layer in self.layers:
+    parts.append(layer(torch.cat(parts, 1)))
+z = torch.cat(parts, 1)"""
+    layers = nn.ModuleList(nn.Sequential(bn(channels=8 + i), nn.ReLU(), conv(8 + i, 1)) for i in range(10))
+    assert allocating_cats(between(body, 18, layers=layers)) == 0
+
+
+def test_a_cat_of_many_parts():
+    assert calls(between("z = torch.cat([y * i for i in range(1, 11)], 1)", 80))["cat"] == 2
+
+
+def test_views_of_a_contiguous_copy_read_its_input():
+    body = """a, b = self.mix(y.permute(0, 2, 3, 1)).permute(0, 3, 1, 2).contiguous().split([8, 1], 1)
+z = self.inner(a) * b"""
+    assert "aten::contiguous" not in kinds(between(body, mix=nn.Linear(8, 9), inner=conv()))
+
+
+def test_a_sum_reaches_a_linear_layer_through_a_reshape():
+    body = "y = self.a(x).view(-1, 22, 8)\nreturn y + self.b(y.view(-1, 2, 8).tanh()).view(y.shape)"
+    inputs = batches(50, 22, 8)
+    assert calls(native(traced(body, inputs[0]), inputs)) == {"linear": 2, "pointwise": 1}
 
 
 def test_a_pre_activation_block_hands_int8_to_its_convolutions():

@@ -37,15 +37,6 @@ Match<FoundAttention> matchFusedAttention(Node* node, NativeGraph& graph) {
                         .queryHeadsPerKey = isGrouped == 1 ? 0 : 1};
 }
 
-// What `value` is the transpose of, in its last two dimensions; else null.
-Value* untransposed(Value* value, NativeGraph& graph) {
-  Node* node = value->node();
-  if (!is(node, "aten::transpose")) return nullptr;
-  const auto first = graph.dimFromEnd(value, node->input(1)),
-             second = graph.dimFromEnd(value, node->input(2));
-  return first && second && *first + *second == -3 ? node->input(0) : nullptr;
-}
-
 // Takes a scalar factor off an operand, as in (q * scale) @ k.
 Value* withoutFactor(Value* operand, std::vector<Node*>& scalings, NativeGraph& graph) {
   Node* node = operand->node();
@@ -83,13 +74,13 @@ Match<FoundAttention> matchSpelledAttention(Node* last, NativeGraph& graph) {
   // The op reads them all where the last step stands.
   std::vector<Value*> operands{found.query, found.key, found.mask};
   for (const AttentionPattern::Bias& bias : pattern->biases) operands.push_back(bias.tensor);
-  Value* key = untransposed(found.key, graph);
-  found.transposesKey = !key;
-  if (key)
-    operands.insert(operands.end(), {key, found.key = withoutFactor(key, found.operandScalings, graph)});
+  Value* key = graph.isNeverWritten(found.key) ? untransposed(found.key, graph) : nullptr;
+  found.transposesKey = !key || !graph.isNeverWritten(key);
+  if (!found.transposesKey) found.key = withoutFactor(key, found.operandScalings, graph);
   for (Node* step : pattern->scalings) operands.push_back(step->input(1));
-  if (std::ranges::any_of(operands,
-                          [&](Value* operand) { return operand && !graph.isNeverWritten(operand); }) ||
+  const auto mayChange = [&](Value* operand) { return operand && !graph.isNeverWritten(operand); };
+  if ((std::ranges::any_of(operands, mayChange) &&
+       mayWriteAmong({pattern->steps.rbegin(), pattern->steps.rend()})) ||
       std::ranges::any_of(pattern->steps,
                           [&](Node* step) { return graph.aliasing.isPinned(step->output()); }))
     return kChangedInPlace;
@@ -189,6 +180,7 @@ void raiseAttention(NativeGraph& graph) {
       graph.remove(step);
     }
   }
+  graph.reportDeclines();  // later passes take the steps of declined attention one by one
 }
 
 }  // namespace jitquant::native

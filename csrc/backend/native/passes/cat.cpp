@@ -31,8 +31,6 @@ Match<FoundCat> matchCat(Node* node, NativeGraph& graph) {
   if (!dim) return kArgumentsVary;
   if (dim != 1 && dim != -dims - 1) return {};
   if (const Reason reason = guardOf(node, graph.statics)) return Declined{*reason};
-  if (std::ssize(parts) > runtime::kMaxCatParts)
-    return Declined{c10::str("it has more than ", runtime::kMaxCatParts, " parts")};
   if (!soleUser(list->output())) return Declined{"other code uses its list"};
   if (graph.isLayoutObserved(node->output())) return kLayoutIsObserved;
   for (Value* part : parts) {

@@ -60,6 +60,34 @@ bool isMatrix(Value* value, NativeGraph& graph) {
           isMatrix(node->input(0), graph));
 }
 
+Value* untransposed(Value* value, NativeGraph& graph) {
+  Node* node = value->node();
+  if (is(node, "aten::transpose")) {
+    const auto first = graph.dimFromEnd(value, node->input(1)),
+               second = graph.dimFromEnd(value, node->input(2));
+    return first && second && std::minmax({*first, *second}) == std::pair<int64_t, int64_t>(-2, -1)
+               ? node->input(0)
+               : nullptr;
+  }
+  auto order = is(node, "aten::permute") && !graph.statics.isLate(node->input(1))
+                   ? graph.statics.ints(node->input(1))
+                   : std::nullopt;
+  const int64_t rank = order ? std::ssize(*order) : 0;
+  if (rank < 2) return nullptr;
+  std::swap(order->back(), order->end()[-2]);
+  for (int64_t& dim : *order) dim += dim < 0 ? rank : 0;
+  return std::ranges::equal(*order, std::views::iota(int64_t{0}, rank)) ? node->input(0) : nullptr;
+}
+
+bool mayWriteAmong(const std::vector<Node*>& steps) {
+  for (Node* node = steps.front(); node != steps.back(); node = node->next()) {
+    const bool mayWrite =
+        !isPlaceholder(node) && (isInPlace(node) || !node->blocks().empty() || node->hasSideEffects());
+    if (mayWrite && std::ranges::count(steps, node) == 0) return true;
+  }
+  return false;
+}
+
 std::vector<Use> dataUses(Value* value) {
   std::vector<Use> uses = value->uses();
   std::erase_if(uses, [](const Use& use) { return hasRule(use.user, Rule::Metadata); });

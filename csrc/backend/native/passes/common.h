@@ -27,6 +27,13 @@ bool mayHaveSameSizes(Value* first, Value* second, NativeGraph& graph);
 // Whether it is proved to have at least two dimensions.
 bool isMatrix(Value* value, NativeGraph& graph);
 
+// What `value` is the transpose of, in its last two dimensions; else null.
+Value* untransposed(Value* value, NativeGraph& graph);
+
+// Whether any other node between the first and the last of these, which are in one block and in program
+// order, may write to a tensor.
+bool mayWriteAmong(const std::vector<Node*>& steps);
+
 // The uses that read more than the shape.
 std::vector<Use> dataUses(Value* value);
 

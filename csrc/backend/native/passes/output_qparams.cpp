@@ -29,7 +29,18 @@ at::Tensor rangeAfter(const Activation& activation, const at::Tensor& range) {
   }
 }
 
-// [2, channels]: the lowest and highest values. An op that only moves values stays within those of its
+// A mean of many values fills too little of their range, and a cubic filter leaves it.
+bool keepsRange(const ResamplingOp& op) {
+  constexpr int64_t kMaxAveraged = 9;
+  const auto* pool = dynamic_cast<const PoolOp*>(&op);
+  int64_t taps = 1;
+  for (const runtime::Window& window : pool ? pool->windows : std::vector<runtime::Window>())
+    taps *= window.size;
+  return op.onlySelects() || (pool && taps <= kMaxAveraged) || op.mode == runtime::Resampling::Linear ||
+         op.mode == runtime::Resampling::LinearAligned;
+}
+
+// [2, channels]: the lowest and highest values. A pool, a resizing or a cat stays within those of its
 // inputs.
 at::Tensor calibratedRangeOf(const EpilogueOp& op, NativeGraph& graph) {
   if (op.calibratedRange) return *op.calibratedRange;
@@ -43,7 +54,7 @@ at::Tensor calibratedRangeOf(const EpilogueOp& op, NativeGraph& graph) {
   at::Tensor range;
   if (const auto* gemm = dynamic_cast<const GemmOp*>(&op)) {
     range = gemm->outputRange;
-  } else if (resampling && resampling->onlySelects()) {
+  } else if (resampling && keepsRange(*resampling)) {
     range = rangeOf(op.input);
   } else if (const auto* cat = dynamic_cast<const CatOp*>(&op); cat && cat->joinsChannels) {
     std::vector<at::Tensor> parts;

@@ -12,6 +12,8 @@ namespace jitquant::native {
 void raiseNorms(NativeGraph& graph);
 // Attention whose scores pass through a branch becomes one formula in each arm.
 void moveAttentionIntoBranches(NativeGraph& graph);
+// v @ softmax(s).T gets the usual order.
+void untransposeAttention(NativeGraph& graph);
 // scaled_dot_product_attention and softmax(q @ k.T * scale + mask) @ v.
 void raiseAttention(NativeGraph& graph);
 // x * cos + cat(-x[half:], x[:half]) * sin, and its other spellings.
@@ -45,6 +47,8 @@ void spellChannelActivations(NativeGraph& graph);
 void raisePointwise(NativeGraph& graph);
 // Softmax, sums, means and extremes.
 void raiseReductions(NativeGraph& graph);
+// A cat that starts with all parts of an earlier one extends that, and none has more parts than its op takes.
+void nestCats(NativeGraph& graph);
 // A chain of reshapes, permutations and rolls becomes one copy.
 void raiseRearrangements(NativeGraph& graph);
 

@@ -61,7 +61,7 @@ class FormulaFinder {
 
   // It does not decide the dtype of a result.
   bool isScalar(Value* value) {
-    if (isTensor(value)) return graph_.number(value) || graph_.shapes.extentOf(value);
+    if (isTensor(value)) return graph_.number(value) || graph_.infoOf(value).rank == 0;
     const c10::TypeKind kind = value->type()->kind();
     return graph_.number(value) || kind == c10::TypeKind::IntType || kind == c10::TypeKind::FloatType;
   }
@@ -154,11 +154,7 @@ class FormulaFinder {
     if (formula.steps.size() > 1 &&
         std::ranges::any_of(formula.operands, [&](Value* operand) { return aliasing.isPinned(operand); }))
       return false;
-    for (Node* node = formula.steps.front(); node != formula.steps.back(); node = node->next()) {
-      if ((isInPlace(node) || !node->blocks().empty()) && std::ranges::count(formula.steps, node) == 0)
-        return false;
-    }
-    return true;
+    return !mayWriteAmong(formula.steps);
   }
 
   bool pays(const FoundFormula& formula) const {

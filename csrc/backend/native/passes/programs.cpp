@@ -56,6 +56,23 @@ OtherOperands classify(const Formula& source, size_t own, Value* result, int64_t
   return others;
 }
 
+// The other operands must pass back through the views. A reshape can be undone right after a linear layer,
+// whose sizes are known before it runs, for operands that do not broadcast.
+bool canUndoViews(const FoundHost& host, const Formula& formula, NativeGraph& graph) {
+  const auto reorders = [&](Node* view) {
+    return reordersDims(view) && std::ranges::all_of(view->inputs().slice(1), [&](Value* dims) {
+             return !graph.statics.isLate(dims) && graph.statics.ints(dims);
+           });
+  };
+  const auto reshape = std::ranges::find_if_not(host.views, reorders);
+  if (reshape == host.views.end()) return true;
+  const auto extents = graph.shapes.extentsOf(formula.operands[host.operand]);
+  return reshape + 1 == host.views.end() && !reordersDims(*reshape) && host.op->kind == OpKind::Linear &&
+         !host.op->other && host.op->program.operands.empty() && extents &&
+         std::ranges::all_of(formula.operands,
+                             [&](Value* other) { return graph.shapes.extentsOf(other) == extents; });
+}
+
 std::optional<FoundHost> matchHost(const PointwiseOp& pointwise, size_t operand, NativeGraph& graph) {
   const Formula& formula = pointwise.program;
   const bool isUnary = formula.operands.size() == 1;
@@ -71,7 +88,7 @@ std::optional<FoundHost> matchHost(const PointwiseOp& pointwise, size_t operand,
   host.op = graph.producerOf<EpilogueOp>(value);
   if (!host.op || !isReadOnce(value) || !mayHaveSameSizes(own, pointwise.output(), graph))
     return std::nullopt;
-  if (!isUnary && !std::ranges::all_of(host.views, reordersDims)) return std::nullopt;
+  if (!isUnary && !canUndoViews(host, formula, graph)) return std::nullopt;
 
   const Formula& program = host.op->program;
   const OtherOperands others =
@@ -99,13 +116,18 @@ std::optional<FoundHost> matchHost(const PointwiseOp& pointwise, size_t operand,
   return host;
 }
 
-// `value` as it lines up with the tensor before the views, which only reorder dimensions.
-Value* undoViews(Value* value, const std::vector<Node*>& views, Builder& builder, NativeGraph& graph) {
+// `value` as it lines up with the op's result before the views.
+Value* undoViews(Value* value, const EpilogueOp& op, const std::vector<Node*>& views, Builder& builder,
+                 NativeGraph& graph) {
   if (views.empty()) return value;
   const int64_t rank = *graph.infoOf(views[0]->output()).rank;
   for (int64_t own = *graph.infoOf(value).rank; own < rank; ++own)
     value = builder.call("aten::unsqueeze", {value, 0});
   for (Node* view : views) {
+    if (!reordersDims(view))
+      return builder.script(
+          "def f(x: Tensor, rows: Tensor, width: int):\n    return x.reshape(rows.size()[:-1] + [width])",
+          {value, op.input.get(), static_cast<const GemmOp&>(op).geometry.outputChannels});
     if (is(view, "aten::transpose")) {
       value = builder.call("aten::transpose",
                            {value, builder.reuse(view->input(1)), builder.reuse(view->input(2))});
@@ -139,7 +161,7 @@ void appendProgram(EpilogueOp& op, const Formula& source, size_t own, const Othe
       positions.push_back(code.add(Opcode::Channel, std::ssize(op.program.constants)));
       op.program.addConstant(builder.call("aten::flatten", {operand, 0, -1}));
     } else {
-      op.program.addOperand(undoViews(operand, views, builder, graph));
+      op.program.addOperand(undoViews(operand, op, views, builder, graph));
       positions.push_back(code.add(Opcode::Operand, std::ssize(op.program.operands)));
     }
   }
@@ -187,19 +209,11 @@ void takeOver(EpilogueOp& op, PointwiseOp& pointwise, Value* result, NativeGraph
   graph.replace(pointwise.output(), result);
 }
 
-bool hasConstantDims(Node* view, NativeGraph& graph) {
-  return std::ranges::all_of(view->inputs().slice(1),
-                             [&](Value* dims) { return graph.statics.ints(dims).has_value(); });
-}
-
 EpilogueOp* moveIntoEpilogue(PointwiseOp& pointwise, NativeGraph& graph) {
   const Formula& formula = pointwise.program;
   std::optional<FoundHost> host;
   for (size_t i = 0; i < formula.operands.size(); ++i) {
     auto found = matchHost(pointwise, i, graph);
-    if (found && formula.operands.size() > 1 &&
-        !std::ranges::all_of(found->views, [&](Node* view) { return hasConstantDims(view, graph); }))
-      continue;
     if (found && (!host || host->op->node->isBefore(found->op->node))) host = std::move(found);
   }
   if (!host) return nullptr;

@@ -12,18 +12,29 @@ void readBeforeCopies(Port& port, Node* reader, NativeGraph& graph) {
     port = copy->input(0);
 }
 
-bool isNeedless(Node* copy, NativeGraph& graph) {
-  const auto takesAnyStrides = [&](const Use& use) {
+// Whether only native ops and reshapes read the value, directly or through views that take any strides.
+bool mayHaveAnyStrides(Value* value, NativeGraph& graph) {
+  const auto takesAny = [&](const Use& use) {
     Node* user = use.user;
-    if (graph.opAt<EpilogueOp>(user)) return true;
-    return isAnyOf(user, {"aten::view", "aten::reshape", "aten::flatten"}) &&
-           !user->schema().overload_name().starts_with("dtype") && graph.isNeverWritten(user->output()) &&
-           !graph.aliasing.isStored(user->output());
+    // A term of attention's scores is read many times.
+    if (const NativeOp* op = graph.opAt(user)) return op->kind != OpKind::Attention;
+    const bool isView = isAnyOf(user, {"aten::permute", "aten::transpose", "aten::slice", "aten::narrow",
+                                       "aten::select", "aten::unsqueeze", "aten::chunk", "aten::split",
+                                       "aten::split_with_sizes", "aten::unbind", "prim::ListUnpack"});
+    const bool isReshape = isAnyOf(user, {"aten::view", "aten::reshape", "aten::flatten"}) &&
+                           !user->schema().overload_name().starts_with("dtype");
+    return (isView || isReshape) && std::ranges::all_of(user->outputs(), [&](Value* output) {
+             return graph.isNeverWritten(output) && !graph.aliasing.isStored(output) &&
+                    (isReshape || mayHaveAnyStrides(output, graph));
+           });
   };
+  return std::ranges::all_of(dataUses(value), takesAny);
+}
+
+bool isNeedless(Node* copy, NativeGraph& graph) {
   return graph.isNeverWritten(copy->input(0)) && graph.isNeverWritten(copy->output()) &&
          !graph.aliasing.isReturned(copy->output()) && !graph.isLayoutObserved(copy->output()) &&
-         !graph.statics.isStatic(copy->output()) &&
-         std::ranges::all_of(dataUses(copy->output()), takesAnyStrides);
+         !graph.statics.isStatic(copy->output()) && mayHaveAnyStrides(copy->output(), graph);
 }
 
 }  // namespace
@@ -32,7 +43,7 @@ void skipContiguous(NativeGraph& graph) {
   for (Node* node : allNodes(graph.script)) {
     if (!is(node, "aten::contiguous") || !isNeedless(node, graph)) continue;
     for (const Use& use : dataUses(node->output())) {
-      if (!isPlaceholder(use.user)) graph.noteChangedLayout(use.user->output());
+      if (!isPlaceholder(use.user)) graph.noteChangedLayout(use.user->output(0));
     }
     graph.replace(node->output(), node->input(0));
   }
