@@ -281,7 +281,11 @@ void Aliasing::summarize(Graph& graph) {
   const Values stored = reach(Values(storedValues_.begin(), storedValues_.end()), sources_);
   record(stored_, stored);
   record(returned_, reach(graph.outputs().vec(), sources_));
-  record(written_, changedBy(privateWrites_, false));
+  // The output of a private write is made by it, so only a later write changes that.
+  Values targets;
+  for (const Write& write : privateWrites_) targets.push_back(write.target);
+  record(written_, reach(reach(targets, sources_), aliases_,
+                         [&](Value*, Value* to) { return !privateOutputs_.contains(to); }));
   record(written_, changedBy(sharedWrites_, false));
 
   const Values changed = changedBy(sharedWrites_, true);
