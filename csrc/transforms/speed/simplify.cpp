@@ -78,6 +78,15 @@ void computeSizesAsInts(Graph& graph, StaticValues& statics, const NodeFilter& i
         node->output()->replaceAllUsesWith(number);
       continue;
     }
+    if (is(node, "aten::ScalarImplicit")) {
+      // An op on tensors takes an int as a Scalar. One on numbers would become another overload.
+      Value* number = intIn(node->input(), builder, statics, aliasing);
+      for (const Use& use : number ? node->output()->uses() : std::vector<Use>()) {
+        if (use.user->kind().is_aten() && use.user->outputs().size() == 1 && isTensor(use.user->output()))
+          use.user->replaceInput(use.offset, number);
+      }
+      continue;
+    }
     Value* result = node->output();
     const char* op = isTensor(result) && !aliasing.isWritten(result) && !aliasing.isPinned(result)
                          ? intOpOf(node, statics)

@@ -67,10 +67,12 @@ def test_traced_sizes_are_ints(backend):
     def forward(self, x):
         length = x.size(0)
         padded = nn.functional.pad(self.a(x), [0, 0, 0, (3 - length % 3) % 3])
-        return padded.view((length + 2) // 3, -1)[: length - 9]
+        return padded.view((length + 2) // 3, -1)[: length - 9], torch.arange(length) + 0
 
     result = quantized(torch.jit.trace(module(forward), rows()[0]), rows(), backend, batches(7, 8))
-    assert not {"prim::NumToTensor", "aten::floor_divide", "aten::rsub"} & set(kinds(result))
+    assert not {"prim::NumToTensor", "aten::ScalarImplicit", "aten::floor_divide", "aten::rsub"} & set(
+        kinds(result)
+    )
 
 
 def test_indices_that_layers_share_are_computed_once(backend):
