@@ -3,6 +3,7 @@
 
 #include "runtime/kernels/attention_band.h"
 #include "runtime/kernels/common/functions.h"
+#include "runtime/kernels/common/quantize_rows.h"
 
 namespace jitquant::runtime {
 namespace {
@@ -36,24 +37,17 @@ inline void findCentre(const float* first, int64_t stride, int64_t rows, int64_t
 // Lane i is the largest distance of row i from `centre`, or NaN if that row has a value that is not finite.
 inline Floats magnitudesOf(const float* first, int64_t stride, int64_t rows, int64_t width,
                            const float* centre) {
-  const auto larger = [](Ints a, Ints b) { return a > b ? a : b; };  // as ints, NaN is above all numbers
   Floats square[kLanes];
   for (int64_t i = 0; i < kLanes; ++i) {
-    Ints largest{};
+    Floats largest{};
     forVectors(i < rows ? width : 0, [&](int64_t start, int64_t count) {
-      largest =
-          larger(Ints(abs(load(first + i * stride + start, count) - load(centre + start, count))), largest);
+      largest = largerMagnitude(abs(load(first + i * stride + start, count) - load(centre + start, count)),
+                                largest);
     });
-    square[i] = Floats(largest);
+    square[i] = largest;
   }
-  JITQUANT_UNROLL
-  for (int half = kLanes / 2; half > 0; half /= 2) {
-    JITQUANT_UNROLL
-    for (int i = 0; i < half; ++i)
-      square[i] = Floats(
-          larger(Ints(zipLow(square[i], square[i + half])), Ints(zipHigh(square[i], square[i + half]))));
-  }
-  return fma(square[0], Floats{}, square[0]);
+  const Floats magnitudes = reduceEach(square, largerMagnitude);
+  return fma(magnitudes, Floats{}, magnitudes);
 }
 
 // The centred keys of one head, as uint8 [key][stride] with a zero point of 128.

@@ -70,7 +70,7 @@ class ElementwiseKernel {
   void prefetch(const uint8_t* first, int64_t stride, int64_t rows) const {
     const int64_t bytes = kEpilogueWidth * elementBytesOf(input_.qparams);
     for (int64_t row = 0; row < rows; ++row) {
-      for (int64_t i = 0; i < bytes; i += kCacheLine) __builtin_prefetch(first + row * stride + i, 0, 2);
+      for (int64_t i = 0; i < bytes; i += kCacheLine) prefetchToL2(first + row * stride + i);
     }
   }
 

@@ -144,6 +144,7 @@ class GemmKernel {
     WeightBlock weights{
         {}, ceilDiv(width, kLanes), next >= 0 && next < weights_.n ? weightsAt(matrix, next) : nullptr};
     for (int64_t v = 0; v < weights.count; ++v) weights.vectors[v] = weightsAt(matrix, first + v * kLanes);
+    findFloatRows(block, channel, weights);
     microkernel_.startWeights(weights);
     selectChannels(channel, width);
     if constexpr (requires(RequantizedRows to) { microkernel_.runAndRequantize(to); }) {
@@ -154,8 +155,6 @@ class GemmKernel {
     const RowRun *run = block.runs, *end = run + block.runCount;
     for (int64_t row = 0, rows; row < block.count; row += rows) {
       rows = microkernel_.chunkRows(block.count - row);
-      if (block.count > kMR)
-        forParts(run, end, row, rows, [&](const RowRun& part) { prefetchFloatRows(part, channel, width); });
       microkernel_.run(row, rows, accumulators_);
       if (kIsInt4) dequantizeInt4(block.qparams + row, rows, weights.count);
       run = forParts(run, end, row, rows, [&](const RowRun& part) {
@@ -195,19 +194,18 @@ class GemmKernel {
     }
   }
 
-  // The CPU does not foresee accesses that lie a whole row apart.
-  void prefetchFloatRows(const RowRun& part, int64_t channel, int64_t width) const {
-    const auto prefetch = [&](const void* data, int64_t stride) {
-      const float* row =
-          static_cast<const float*>(data) + (params_.epilogue.firstRow + part.outputRow) * stride + channel;
-      for (int64_t i = 0; i < part.count; ++i, row += stride * layout_.outputStep) {
-        for (int64_t c = 0; c < width; c += kCacheLine / 4) __builtin_prefetch(row + c);
-      }
-    };
+  // The epilogue's float rows for this block, from `channel` on.
+  void findFloatRows(const RowBlock& block, int64_t channel, WeightBlock& weights) const {
+    if (block.runCount != 1 || layout_.isScattered || block.count <= kMR) return;
     const Epilogue& epilogue = params_.epilogue;
-    if (storesFloatRows()) prefetch(epilogue.output.data, epilogue.output.stride);
+    const auto rowsOf = [&](const void* data, int64_t stride) {
+      return FloatRows{
+          static_cast<const float*>(data) + (epilogue.firstRow + block.runs->outputRow) * stride + channel,
+          stride};
+    };
+    if (storesFloatRows()) weights.floatRows[0] = rowsOf(epilogue.output.data, epilogue.output.stride);
     if (epilogue.combine != Combine::None && !epilogue.other.qparams.scales && isMatrix(epilogue.other))
-      prefetch(epilogue.other.data, epilogue.other.stride);
+      weights.floatRows[1] = rowsOf(epilogue.other.data, epilogue.other.stride);
   }
 
   const Params& params_;

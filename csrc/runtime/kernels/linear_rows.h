@@ -1,6 +1,7 @@
 // The M blocks of a linear layer: its input's rows, normalized and quantized if need be.
 #pragma once
 
+#include "runtime/kernels/common/short_rows.h"
 #include "runtime/kernels/gemm.h"
 
 namespace jitquant::runtime {
@@ -28,7 +29,7 @@ class LinearRows {
         copies_(workspace.take<uint8_t>(readsInPlace_ ? 0 : rowBufferBytes(blockRows, stride_, tileRows))),
         starts_(workspace.take<const uint8_t*>(blockRows)),
         qparams_(workspace.take<RowQParams>(isPerRow_ ? blockRows : 0)),
-        normalized_(workspace.take<float>(width_)),
+        normalized_(workspace.take<float>(max(width_, ShortRows::kMaxElements))),
         inverseScales_(workspace.take<float>(params.qparams.scales ? width_ : 0)),
         groupSums_(workspace.take<float>(blockRows * groups_)) {}
 
@@ -47,7 +48,11 @@ class LinearRows {
       const EvenRows even = evenRowsAt(input_, first + done, count - done);
       const int64_t bytes = elementBytesOf(input_.qparams), step = even.stride * bytes;
       const uint8_t* row = static_cast<const uint8_t*>(input_.data) + even.offset * bytes;
-      for (const int64_t last = done + even.count; done < last; ++done, row += step) {
+      const int64_t last = done + even.count;
+      for (int64_t some; isPerRow_ && (some = ShortRows::countFor(width_, last - done)) > 0;
+           done += some, row += some * step)
+        quantizeShortRows(reinterpret_cast<const float*>(row), even.stride, some, done);
+      for (; done < last; ++done, row += step) {
         if (readsInPlace_) {
           starts_[done] = row;
         } else if (input_.qparams.scales) {
@@ -72,6 +77,18 @@ class LinearRows {
       return quantizeRow(normalized_, copy, width_, inverseScales_, params_.qparams.zeroPoints);
     }
     qparams_[index] = quantizePerRow(row, next, normalized_, copy, width_, params_.norm);
+    sumGroups(index);
+  }
+
+  [[gnu::noinline, gnu::flatten]] void quantizeShortRows(const float* first, int64_t stride, int64_t count,
+                                                         int64_t index) {
+    ShortRows(first, stride, count, width_, params_.norm)
+        .quantizeInto(copies_ + index * stride_, stride_, qparams_ + index, normalized_);
+    for (int64_t i = 0; i < count; ++i) sumGroups(index + i);
+  }
+
+  void sumGroups(int64_t index) {
+    const uint8_t* copy = copies_ + index * stride_;
     for (int64_t group = 0; group < groups_; ++group, copy += kInt4GroupSize) {
       const int64_t size = min(kInt4GroupSize, width_ - group * kInt4GroupSize);
       Floats sums{};

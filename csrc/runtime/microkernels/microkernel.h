@@ -55,11 +55,19 @@ struct RowBlock {
   const uint8_t* zeros = nullptr;       // a segment that starts here adds nothing to the accumulators
 };
 
+struct FloatRows {
+  const float* first = nullptr;
+  int64_t stride = 0;
+};
+
 // An N block: up to kNR outputs.
 struct WeightBlock {
   const uint8_t* vectors[kNRVectors];  // where the weights of each vector of outputs start in their panel
   int64_t count;
   const uint8_t* next;  // the N block to prefetch, if any
+  // What the epilogue will write and read, if that is floats. The CPU does not foresee accesses that lie a
+  // whole row apart, so a microkernel may prefetch them.
+  FloatRows floatRows[2] = {};
 };
 
 }  // namespace

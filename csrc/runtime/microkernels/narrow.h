@@ -73,18 +73,13 @@ class NarrowMicrokernel {
         }
       }
     }
-    // Lane i of the first of each kLanes vectors becomes the sum of vector i.
     JITQUANT_UNROLL
     for (int first = 0; first < kMR * kMaxOutputs; first += kLanes) {
+      Floats square[kLanes];
       JITQUANT_UNROLL
-      for (int half = kLanes / 2; half > 0; half /= 2) {
-        JITQUANT_UNROLL
-        for (int i = first; i < first + half; ++i) {
-          const auto a = Floats(sums[i]), b = Floats(sums[i + half]);
-          sums[i] = Ints(zipLow(a, b)) + Ints(zipHigh(a, b));
-        }
-      }
-      const Ints totals = sums[first];
+      for (int i = 0; i < kLanes; ++i) square[i] = Floats(sums[first + i]);
+      const auto totals =
+          Ints(reduceEach(square, [](Floats a, Floats b) { return Floats(Ints(a) + Ints(b)); }));
       JITQUANT_UNROLL
       for (int i = 0; i < kLanes; i += kMaxOutputs) {
         Ints own{};

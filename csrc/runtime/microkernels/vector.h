@@ -43,6 +43,7 @@ struct RegisterTile {
   const uint8_t* zeros;                // see RowBlock
   const RequantizedRows* requantized;  // if it is set, the tile goes to `output`, and not to `accumulators`
   uint8_t* output;
+  FloatRows floatRows[2];
 };
 
 template <int Rows, int Vectors, typename Accumulator>
@@ -134,6 +135,7 @@ class VectorMicrokernel {
 
   void startWeights(const WeightBlock& weights) {
     vectors_ = weights.count;
+    for (int i = 0; i < 2; ++i) tile_.floatRows[i] = weights.floatRows[i];
     for (int64_t v = 0; v < vectors_; ++v) tile_.weights[v] = weights.vectors[v];
     tile_.prefetcher =
         weights.next && pace_ ? Prefetcher{weights.next, pace_} : Prefetcher{weights.vectors[0], 0};
@@ -175,11 +177,25 @@ class VectorMicrokernel {
     body(higher * (height + 1), height, tiles - higher);
   }
 
+  // A tile's worth at a time arrives while it is computed; a whole chunk's would stall.
+  template <int Rows, int Vectors>
+  static void prefetchTile(FloatRows& rows) {
+    if (!rows.first) return;
+    const float* row = rows.first;
+    JITQUANT_UNROLL
+    for (int r = 0; r < Rows; ++r, row += rows.stride) {
+      JITQUANT_UNROLL
+      for (int i = 0; i < Vectors * kLanes; i += kCacheLine / sizeof(float)) prefetchToL2(row + i);
+    }
+    rows.first = row;
+  }
+
   // Runs `count` tiles in one call, since for small K the call costs as much as the tile.
   template <int Rows, int Vectors>
   [[gnu::noinline, gnu::flatten]] static void multiplyTiles(RegisterTile& given, int64_t count) {
     RegisterTile tile = given;
     for (; count > 0; --count) {
+      for (FloatRows& rows : given.floatRows) prefetchTile<Rows, Vectors>(rows);
       Loops::template multiply<Rows, Vectors>(tile);
       tile.starts += Rows * tile.segments;
       if (!tile.requantized) tile.accumulators += Rows * kNRVectors;

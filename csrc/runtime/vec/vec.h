@@ -89,6 +89,16 @@ inline void storeInts(void* to, Ints x) {
   *static_cast<LooseInts*>(to) = x;
 }
 
+// Without the assembly, g++ takes a function that only prefetches for pure, and deletes its calls.
+inline void prefetchToL1(const void* address) {
+  __builtin_prefetch(address);
+  asm volatile("");
+}
+inline void prefetchToL2(const void* address) {
+  __builtin_prefetch(address, 0, 2);
+  asm volatile("");
+}
+
 // For short copies, which a call of memcpy would take longer for.
 inline void copyBytes(uint8_t* to, const uint8_t* from, int64_t count) {
   int64_t done = 0;
@@ -158,6 +168,19 @@ inline float reduce(Floats x, Operation combine) {
   JITQUANT_UNROLL
   for (int width = 1; width < kLanes; width *= 2) x = combine(zipLow(x, x), zipHigh(x, x));
   return x[0];
+}
+
+// Lane i of the result is what `reduce` gives for vector i.
+template <typename Operation>
+inline Floats reduceEach(const Floats* vectors, Operation combine) {
+  Floats halves[kLanes / 2];
+  JITQUANT_UNROLL
+  for (int half = kLanes / 2; half > 0; half /= 2, vectors = halves) {
+    JITQUANT_UNROLL
+    for (int i = 0; i < half; ++i)
+      halves[i] = combine(zipLow(vectors[i], vectors[i + half]), zipHigh(vectors[i], vectors[i + half]));
+  }
+  return halves[0];
 }
 
 inline float sumOf(Floats x) {
