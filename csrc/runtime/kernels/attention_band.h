@@ -56,7 +56,15 @@ class QueryBand {
 
   // Applies the biases and masks to one vector of the scores of `size` keys.
   void mask(Band* scores, int64_t key, int64_t size, int64_t v) const {
-    for (int64_t term = 0; term < params_.termCount; ++term) applyTerm(term, scores, key, size, v);
+    for (int64_t term = 0; term < params_.termCount; ++term) {
+      if (!isFloatMatrix(term)) {
+        applyTerm(term, scores, key, size, v);
+      } else if (isFloatMatrix(term + 1)) {
+        addMatrices<2>(term++, scores, key, size, v);
+      } else {
+        addMatrices<1>(term, scores, key, size, v);
+      }
+    }
     for (int64_t lead = first + v * kLanes - key, k = max(0, lead + 1); params_.isCausal && k < size; ++k)
       scores[k][v] = laneNumbers() < static_cast<float>(k - lead) ? splat(-kInfinity) : scores[k][v];
   }
@@ -83,6 +91,33 @@ class QueryBand {
 
  private:
   int64_t queryAt(int64_t v, int64_t lane) const { return first + min(v * kLanes + lane, count - 1); }
+
+  bool isFloatMatrix(int64_t term) const {
+    if (term >= params_.termCount) return false;
+    const ScoreTerm& own = params_.terms[term];
+    return !own.isBool && own.masking != Masking::Fill && own.queryStride != 0 && own.keyStride == 1;
+  }
+
+  // Two terms are added up first, so that they are transposed once.
+  template <int Count>
+  [[gnu::noinline]] void addMatrices(int64_t term, Band* scores, int64_t key, int64_t size, int64_t v) const {
+    forVectors(size, [&](int64_t k, int64_t lanes) {
+      Floats square[kLanes];
+      JITQUANT_UNROLL
+      for (int i = 0; i < Count; ++i) {
+        const int64_t stride = params_.terms[term + i].queryStride;
+        const float* row = static_cast<const float*>(head.terms[term + i]) + queryAt(v, 0) * stride + key + k;
+        JITQUANT_UNROLL
+        for (int lane = 0; lane < kLanes; ++lane, row += v * kLanes + lane < count ? stride : 0)
+          square[lane] = i == 0 ? runtime::load(row, lanes) : square[lane] + runtime::load(row, lanes);
+      }
+      transpose(square);
+      JITQUANT_UNROLL
+      for (int i = 0; i < kLanes; ++i) {
+        if (i < lanes) scores[k + i][v] += square[i];
+      }
+    });
+  }
 
   void applyTerm(int64_t term, Band* scores, int64_t key, int64_t size, int64_t v) const {
     const ScoreTerm own = params_.terms[term];

@@ -72,6 +72,8 @@ class FloatAttentionKernel {
                 queries_, scores_},
                false);
       for (int64_t v = 0; v < band.vectors; ++v) {
+        if (band.first == 0)
+          prefetchNextHead(band, key + size * v / band.vectors, key + size * (v + 1) / band.vectors);
         band.mask(scores_, key, size, v);
         const Floats now = largestScore(size, v, largest[v]), reference = orZero(now),
                      decay = probabilityOf(largest[v], reference);
@@ -89,6 +91,20 @@ class FloatAttentionKernel {
       band.store(v, [&, normalizer = normalizerOf(params_, total[v])](int64_t i) {
         return outputs_[i][v] * normalizer;
       });
+  }
+
+  // A short head reads each of its rows only a few times, and they lie too far apart for the CPU to foresee.
+  void prefetchNextHead(const QueryBand& band, int64_t first, int64_t end) const {
+    const AttentionHead* next = &band.head + 1;
+    if (next == params_.heads + params_.headCount) return;
+    const auto prefetchRow = [](const float* row, int64_t width) {
+      for (int64_t i = 0; i < width; i += kCacheLine / sizeof(float)) prefetchToL2(row + i);
+    };
+    for (int64_t i = first; i < end; ++i) {
+      prefetchRow(next->keys + i * params_.keyStride, params_.keyWidth);
+      prefetchRow(next->values + i * params_.valueStride, params_.valueWidth);
+      if (i < band.count) prefetchRow(next->queries + i * params_.queryStride, params_.keyWidth);
+    }
   }
 
   Floats largestScore(int64_t size, int64_t v, Floats earlier) const {

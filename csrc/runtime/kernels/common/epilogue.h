@@ -180,12 +180,15 @@ class EpilogueKernel {
             values_[i * vectors - 1] = Floats{};
         }
         runLoops(loops_, channels_, pass, start, area.width, inputBytes, store_ == Store::Float ? 4 : 1);
-        if (isBuffered_) storeValues(epilogue_.program ? interpreter_.run(area, values_) : values_, area);
+        if (!isBuffered_) continue;
+        const LooseFloats* values = values_;
+        if (epilogue_.program) values = interpreter_.run(area, values_);
+        storeValues(values, area);
       }
     }
   }
 
-  void storeValues(const Floats* values, const Area& area) const {
+  void storeValues(const LooseFloats* values, const Area& area) const {
     if (epilogue_.output.plane > 1) return storeNchw(values, area);
     constexpr EpilogueLoops kCopy = epilogueLoopsOf<TileType::Float, Curve::Clamp, Store::Float>(),
                             kQuantize = epilogueLoopsOf<TileType::Float, Curve::Clamp, Store::Folded>();
@@ -198,7 +201,7 @@ class EpilogueKernel {
              area.width, 4, elementBytesOf(qparams));
   }
 
-  void storeNchw(const Floats* values, const Area& area) const {
+  void storeNchw(const LooseFloats* values, const Area& area) const {
     const OutputRows& output = epilogue_.output;
     for (int64_t row = 0, count; row < area.rows; row += count) {
       const int64_t image = (area.row + row) / output.plane, pixel = (area.row + row) % output.plane;
@@ -206,7 +209,7 @@ class EpilogueKernel {
       for (int64_t start = 0; start < area.width; start += kLanes) {
         float* first = static_cast<float*>(output.data) +
                        (image * output.stride + area.channel + start) * output.plane + pixel;
-        const Floats* own = values + row * area.vectors + start / kLanes;
+        const LooseFloats* own = values + row * area.vectors + start / kLanes;
         const int64_t lanes = min(kLanes, area.width - start);
         if (count == 1) {
           for (int64_t lane = 0; lane < lanes; ++lane) {

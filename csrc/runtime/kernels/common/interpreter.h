@@ -16,20 +16,22 @@ class Interpreter {
       : program_(program), slots_(workspace.take<Floats>(program ? program->slots * kTileVectors : 0)) {}
 
   // Returns the area's values, with `area.vectors` a row, which must be a power of two if the program has
-  // channel constants. `own`, if it is given, is operand 0 in that form.
-  [[gnu::noinline]] const Floats* run(const Area& area, const Floats* own) {
+  // channel constants. `own`, if it is given, is operand 0 in that form. They may be put in `destination`.
+  [[gnu::noinline]] const LooseFloats* run(const Area& area, const Floats* own,
+                                           LooseFloats* destination = nullptr) {
     Value values[kMaxInstructions];
     const int64_t count = area.rows * area.vectors;
-    int64_t last = 0;
-    for (const Step* step = program_->steps; step != program_->steps + program_->count; ++step) {
-      last = step->slot;
-      Floats* slot = slots_ + last * kTileVectors;
-      values[last] = arityOf(step->instruction.opcode) == 0 ? leaf(step->instruction, area, own, slot)
-                                                            : apply(step->instruction, values, count, slot);
+    Value result{};
+    LooseFloats* slot = nullptr;
+    for (const Step *step = program_->steps, *end = step + program_->count; step != end; ++step) {
+      Floats* room = slots_ + step->slot * kTileVectors;
+      const bool isLeaf = arityOf(step->instruction.opcode) == 0;
+      slot = room;
+      if (destination && step + 1 == end && !isLeaf) slot = destination;
+      result = values[step->slot] =
+          isLeaf ? leaf(step->instruction, area, own, room) : apply(step->instruction, values, count, slot);
     }
-    const Value result = values[last];
     if (result.mask == kEach) return result.vectors;
-    Floats* slot = slots_ + last * kTileVectors;
     for (int64_t i = count - 1; i > 0; --i) slot[i] = slot[i & result.mask];
     return slot;
   }
@@ -37,7 +39,7 @@ class Interpreter {
  private:
   // Vector i of the tile is vectors[i & mask], so a scalar or a channel constant is stored and computed once.
   struct Value {
-    const Floats* vectors;
+    const LooseFloats* vectors;
     int64_t mask;
   };
   static constexpr int64_t kEach = kTileVectors - 1;
@@ -56,13 +58,19 @@ class Interpreter {
       return {slot, area.vectors - 1};
     }
     if (argument == 0 && own) return {own, kEach};
-    loadValues(program_->operands[argument], area, slot);
+    const InputRows& operand = program_->operands[argument];
+    if (!operand.qparams.scales && operand.channelStride == 1 && area.width == area.vectors * kLanes) {
+      const EvenRows even = evenRowsAt(operand, area.row, area.rows);
+      if (even.count == area.rows && (area.rows == 1 || even.stride == area.width))
+        return {reinterpret_cast<const LooseFloats*>(addressOf(operand, area.row, area.channel)), kEach};
+    }
+    loadValues(operand, area, slot);
     return {slot, kEach};
   }
 
   static Floats truthOf(Ints holds) { return Floats(holds & Ints(splat(1))); }
 
-  static Value apply(const Instruction& instruction, const Value* values, int64_t count, Floats* slot) {
+  static Value apply(const Instruction& instruction, const Value* values, int64_t count, LooseFloats* slot) {
     const int64_t arity = arityOf(instruction.opcode);
     const Value a = values[instruction.arguments[0]], b = arity > 1 ? values[instruction.arguments[1]] : a,
                 c = arity > 2 ? values[instruction.arguments[2]] : a;

@@ -52,7 +52,7 @@ struct Area {
 // The CPU cannot follow a stream for each plane of an NCHW tensor. It goes to L2, since planes whose size is
 // a power of two share a set of L1.
 inline void prefetchInPlane(const void* element) {
-  __builtin_prefetch(static_cast<const uint8_t*>(element) + 4 * kCacheLine, 0, 2);
+  prefetchToL2(static_cast<const uint8_t*>(element) + 4 * kCacheLine);
 }
 
 template <typename Element>
@@ -73,7 +73,23 @@ void loadEvenRows(const Element* first, const EvenRows& even, int64_t channelStr
     if (channelStride == 0) {
       for (int64_t i = 0; i < count; ++i) buffer[i * vectors] = splat(own[i * stride]);
     } else if (stride == 1 && count > 2) {
-      for (int64_t row = 0; row < count; row += kLanes) {
+      // One panel of a transposed matrix is followed by the next, and not by more of its short rows.
+      const int64_t ahead = count * sizeof(Element) <= 4 * kCacheLine && area.width <= kPanelWidth
+                                ? kPanelWidth * channelStride
+                                : 4 * kCacheLine / sizeof(Element);
+      int64_t row = 0;
+      for (; lanes == kLanes && row + kLanes <= count; row += kLanes) {
+        Floats square[kLanes];
+        JITQUANT_UNROLL
+        for (int lane = 0; lane < kLanes; ++lane) {
+          prefetchToL2(own + lane * channelStride + row + ahead);
+          square[lane] = load(own + lane * channelStride + row);
+        }
+        transpose(square);
+        JITQUANT_UNROLL
+        for (int i = 0; i < kLanes; ++i) buffer[(row + i) * vectors] = square[i];
+      }
+      for (; row < count; row += kLanes) {
         Floats square[kLanes];
         for (int64_t lane = 0; lane < kLanes; ++lane) {
           prefetchInPlane(own + lane * channelStride + row);
