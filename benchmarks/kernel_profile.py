@@ -9,17 +9,33 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
+def block_multiply_adds(sizes, geometries):
+    """The work of convolutions that feed each other."""
+    work = 0
+    for _, _, groups, inputs, outputs, *windows in filter(None, geometries):
+        axes = [windows[first : first + 5] for first in range(0, len(windows), 5)]
+        extents = [
+            (extent + before + after - dilation * (size - 1) - 1) // stride + 1
+            for extent, (size, stride, dilation, before, after) in zip(sizes[-len(axes) :], axes, strict=True)
+        ]
+        sizes = [*sizes[: -len(axes) - 1], outputs, *extents]
+        work += math.prod(sizes) * inputs // groups * math.prod(windows[::5])
+    return work
+
+
 def multiply_adds(name, args, result):
     """The work in one call of an op that multiplies matrices, and 0 for other ops."""
     if name == "jitquant::linear":
         return result.numel() * args[5]
+    if name == "jitquant::matmul":
+        return result.numel() * args[0].size(-1)
     if name == "jitquant::conv":
-        transposed, _, groups, inputs, outputs, *windows = args[5]
-        return (
-            (args[0].numel() * outputs if transposed else result.numel() * inputs)
-            // groups
-            * math.prod(windows[::5])
-        )
+        transposed, _, groups, _, outputs, *windows = args[5]
+        if transposed:
+            return args[0].numel() * outputs // groups * math.prod(windows[::5])
+        return block_multiply_adds(args[0].shape, [args[5]])
+    if name == "jitquant::conv_block":
+        return block_multiply_adds(args[0].shape, args[5:20:7])
     if name == "jitquant::attention":
         return (args[0].numel() + result.numel()) * args[1].size(-2)
     if name in ("jitquant::recurrent", "jitquant::cell"):
@@ -46,7 +62,8 @@ def work_of(model, inputs):
     return counter.work
 
 
-def print_profile(name, model, inputs, top=8):
+def time_by_op(model, inputs):
+    """The microseconds and the calls of each op."""
     for args in inputs * 3:
         model(*args)
     with profile(activities=[ProfilerActivity.CPU]) as recording:
@@ -59,6 +76,19 @@ def print_profile(name, model, inputs, top=8):
         if "::" in event.name and (parent is None or "::" not in parent.name):
             microseconds[event.name] += event.cpu_time_total
             calls[event.name] += 1
+    return microseconds, calls
+
+
+def share_in_torch(model, inputs):
+    microseconds, _ = time_by_op(model, inputs)
+    return (
+        sum(spent for op, spent in microseconds.items() if not op.startswith("jitquant::"))
+        / microseconds.total()
+    )
+
+
+def print_profile(name, model, inputs, top=8):
+    microseconds, calls = time_by_op(model, inputs)
     work, peak = work_of(model, inputs), limits().multiply_adds
 
     print_header(f"Op in {name}", "Calls", "ms", "Share", "G multiply-adds/s", f"Of {peak / 1e9:.0f} G/s")

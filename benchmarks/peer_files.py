@@ -58,7 +58,8 @@ def feed(args):
 
 
 def calibration_feeds(name, batch):
-    return [feed(zoo.batched(args, batch)) for args in zoo.data(name)["calib"]]
+    """Above batch 1 only speed is measured, so one batch is enough."""
+    return [feed(zoo.batched(args, batch)) for args in zoo.data(name)["calib"][: None if batch == 1 else 1]]
 
 
 def float_onnx(name, batch, folder):
@@ -144,15 +145,11 @@ def in_onnx_runtime(path, threads):
     return [node.name for node in runtime.get_inputs()], lambda given: runtime.run(None, given)
 
 
-def in_openvino(path, threads):
-    """Likewise. What is not int8 stays in float32, as it does for the others."""
+def in_openvino(path, threads, **settings):
+    """Likewise. By default, what is not int8 runs in bfloat16 if the CPU has that."""
     import openvino
 
-    settings = {
-        "INFERENCE_NUM_THREADS": threads,
-        "ENABLE_CPU_PINNING": False,
-        "INFERENCE_PRECISION_HINT": "f32",
-    }
+    settings |= {"INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
     model = openvino.Core().compile_model(path, "CPU", settings)
     request = model.create_infer_request()
     return [port.any_name for port in model.inputs], lambda given: request.infer(

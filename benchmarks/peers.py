@@ -1,6 +1,7 @@
 """jitquant's backends beside float, torch's quantize_jit, ONNX Runtime, and OpenVINO with NNCF.
 
     python benchmarks/peers.py --data FOLDER [--batch N] [--profile] [MODEL ...]
+    python benchmarks/peers.py --architectures
 
 Every model is saved and loaded before it is measured, on inputs that calibration did not see. The peers'
 files are cached, and ours are left in the cache's folder `results`. Exits with 1 if a floor is missed.
@@ -12,11 +13,13 @@ import sys
 import time
 import warnings
 from dataclasses import dataclass, field
+from functools import partial
 
 import peer_files
 import torch
 import zoo
-from kernel_profile import print_profile, work_of
+from architectures import ARCHITECTURES
+from kernel_profile import print_profile, share_in_torch, work_of
 from limits import limits
 from measure import in_turns, machine, megabytes, print_header, print_row, sqnr
 
@@ -26,17 +29,25 @@ PEER_FILES = {
     "torch's tool": peer_files.torch_file,
     "ONNX Runtime": peer_files.onnx_runtime_file,
     "OpenVINO": peer_files.openvino_file,
+    "OpenVINO, f32": peer_files.openvino_file,
 }
-RUNTIMES = {"ONNX Runtime": peer_files.in_onnx_runtime, "OpenVINO": peer_files.in_openvino}
+RUNTIMES = {
+    "ONNX Runtime": peer_files.in_onnx_runtime,
+    "OpenVINO": peer_files.in_openvino,
+    "OpenVINO, f32": partial(peer_files.in_openvino, INFERENCE_PRECISION_HINT="f32"),
+}
 BACKENDS = ("torch", "native")
 TOOLS = (*PEER_FILES, *BACKENDS)
+ARCHITECTURE_TOOLS = (*RUNTIMES, "native")
 
 # The native backend's speed over the faster peer's, on one thread at batch 1, and otherwise.
 SPEED_FLOORS = {
-    "resnet18": 0.95, "effnet_lite0": 1.0, "effnet_b0": 1.2, "vit": 1.0, "wav2vec2": 1.0, "distilbert": 1.1,
-    "minilm": 1.2, "whisper": 1.15, "lstm": 1.1, "dlrm": 1.2, "silero": 1.0,
+    "resnet18": 1.0, "effnet_lite0": 1.1, "effnet_b0": 1.45, "vit": 1.05, "wav2vec2": 1.1, "distilbert": 1.3,
+    "minilm": 1.5, "whisper": 1.05, "lstm": 1.1, "dlrm": 1.3, "silero": 1.3,
 }  # fmt: skip
-OTHER_SPEED_FLOOR = 0.9
+OTHER_SPEED_FLOOR = 1.0
+ARCHITECTURE_SPEED_FLOOR, MAX_SHARE_IN_TORCH = 0.9, 0.1
+MEAN_FLOORS = {"zoo": 1.35, "architectures": 1.2}
 # The least agreement and the most megabytes, on both backends.
 ACCURACY_FLOORS = {"effnet_b0": (0.96, 6.5), "vit": (0.97, 90), "wav2vec2": (0.95, 100)}
 MOST_DECIBELS_LOST = 2  # by the native backend against the torch one, unless it agrees with float as often
@@ -50,6 +61,11 @@ class Race:
     fidelity: dict = field(default_factory=dict)  # SQNR and agreement
     times: dict = field(default_factory=dict)  # by thread count, then by tool
     multiply_adds: int = 0
+    share_in_torch: float = 0  # of the native result's time
+
+    @property
+    def tools(self):
+        return ARCHITECTURE_TOOLS if self.name in ARCHITECTURES else TOOLS
 
     def lead(self, threads):
         times = self.times[threads]
@@ -67,10 +83,13 @@ class Race:
 
     def missed_floors(self, batch):
         for threads in self.times:
-            floor = SPEED_FLOORS[self.name] if threads == batch == 1 else OTHER_SPEED_FLOOR
+            floor = SPEED_FLOORS.get(self.name) if threads == batch == 1 else OTHER_SPEED_FLOOR
+            floor = ARCHITECTURE_SPEED_FLOOR if self.name in ARCHITECTURES else floor
             if self.lead(threads) < floor:
                 yield f"{self.lead(threads):.2f}x the faster peer on {threads} threads, under {floor}"
-        if not self.fidelity:
+        if self.name in ARCHITECTURES and self.share_in_torch > MAX_SHARE_IN_TORCH:
+            yield f"{self.share_in_torch:.0%} of its time is in torch's ops"
+        if self.name in ARCHITECTURES or not self.fidelity:
             return
         least, most = ACCURACY_FLOORS.get(self.name, (0, math.inf))
         for backend in BACKENDS:
@@ -83,14 +102,17 @@ class Race:
 
 def make_files(race, folder, batch):
     race.files["float"] = zoo.build(race.name, folder)
-    for tool, make in PEER_FILES.items():
+    for tool in filter(PEER_FILES.__contains__, race.tools):
         try:
-            race.files[tool] = make(race.name, batch, folder)
+            race.files[tool] = PEER_FILES[tool](race.name, batch, folder)
         except (RuntimeError, ImportError) as error:
             print(f"{race.name}, {tool}: {str(error).strip().splitlines()[0]}", file=sys.stderr)
-    for backend in BACKENDS:
+    target = {"min_sqnr": None} if race.name in ARCHITECTURES else {}
+    for backend in filter(BACKENDS.__contains__, race.tools):
         start = time.process_time()
-        result = jitquant.quantize(race.files["float"], zoo.data(race.name)["calib"], backend=backend)
+        result = jitquant.quantize(
+            race.files["float"], zoo.data(race.name)["calib"], backend=backend, **target
+        )
         race.seconds[backend] = time.process_time() - start
         race.files[backend] = zoo.result_path(race.name, backend)
         result.module.save(race.files[backend])
@@ -123,27 +145,42 @@ def measure_speed(race, args, threads, seconds):
     torch.set_num_threads(1)
 
 
+def tools_of(races):
+    return [tool for tool in TOOLS if any(tool in race.tools for race in races)]
+
+
+def mean_lead(races, threads):
+    return statistics.geometric_mean(race.lead(threads) for race in races)
+
+
 def print_speeds(races, threads):
-    peak = limits().multiply_adds
-    print(f"\n{threads} thread(s). The register-only rate of one is {peak / 1e9:.0f} G multiply-adds/s.")
-    print_header("Model", "Float, ms", *TOOLS, "Native over the faster peer", "G multiply-adds/s")
+    peak, tools = limits().multiply_adds * threads, tools_of(races)
+    print(f"\n{threads} thread(s), which do {peak / 1e9:.0f} G multiply-adds/s on registers alone.")
+    print_header("Model", "Float, ms", *tools, "Lead", "G multiply-adds/s", "Of the limit", "In torch's ops")
     for race in races:
         times = race.times[threads]
-        speeds = (f"{times['float'] / times[tool]:.2f}x" if tool in times else "fails" for tool in TOOLS)
-        rate = race.multiply_adds / times["native"] / 1e6
-        print_row(race.name, f"{times['float']:.3g}", *speeds, f"{race.lead(threads):.2f}x", f"{rate:.0f}")
-    mean = statistics.geometric_mean(race.lead(threads) for race in races)
-    print(f"\nGeometric mean over the faster peer: {mean:.2f}x")
+        speeds = (f"{times['float'] / times[tool]:.2f}x" if tool in times else "none" for tool in tools)
+        rate = race.multiply_adds / times["native"] * 1e3
+        shares = f"{rate / peak:.0%}", f"{race.share_in_torch:.0%}"
+        print_row(
+            race.name,
+            f"{times['float']:.3g}",
+            *speeds,
+            f"{race.lead(threads):.2f}x",
+            f"{rate / 1e9:.0f}",
+            *shares,
+        )
+    print(f"\nGeometric mean of the leads: {mean_lead(races, threads):.2f}x")
 
 
 def print_fidelity(races):
-    print_header("Model", "Float, MB", *TOOLS, "Seconds to quantize")
+    print_header("Model", "Float, MB", *tools_of(races), "Seconds to quantize")
     for race in races:
         cells = (
             "{:.1f} dB, {:.1%}, {:.1f} MB".format(*race.fidelity[tool], race.megabytes(tool))
             if tool in race.fidelity
-            else "fails"
-            for tool in TOOLS
+            else "none"
+            for tool in tools_of(races)
         )
         print_row(
             race.name,
@@ -164,12 +201,17 @@ def main():
     )
     parser.add_argument("--seconds", type=float, default=8, help="time spent on each timing (default: 8)")
     parser.add_argument("--profile", action="store_true", help="list the top ops of each native result")
+    parser.add_argument(
+        "--architectures", action="store_true", help="the models of architectures.py, in place of the zoo"
+    )
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
 
     print(machine())
-    races = [Race(name) for name in options.models or SPEED_FLOORS]
+    races = [
+        Race(name) for name in options.models or (ARCHITECTURES if options.architectures else SPEED_FLOORS)
+    ]
     for race in races:
         make_files(race, options.data, options.batch)
         if options.batch == 1:
@@ -177,6 +219,7 @@ def main():
         inputs = sorted(zoo.data(race.name)["eval"], key=lambda args: args[0].numel())
         typical = zoo.batched(inputs[len(inputs) // 2], options.batch)
         race.multiply_adds = work_of(race.load("native"), [typical]).total()
+        race.share_in_torch = share_in_torch(race.load("native"), [typical] * 4)
         for threads in options.threads:
             measure_speed(race, typical, threads, options.seconds)
         if options.profile:
@@ -186,6 +229,9 @@ def main():
     if options.batch == 1:
         print_fidelity(races)
     missed = [f"{race.name}: {floor}" for race in races for floor in race.missed_floors(options.batch)]
+    floor = MEAN_FLOORS["architectures" if options.architectures else "zoo"]
+    if not options.models and options.batch == 1 and 1 in options.threads and mean_lead(races, 1) < floor:
+        missed.append(f"the mean of the leads is under {floor}")
     sys.exit("\n".join(missed) or None)
 
 

@@ -32,6 +32,7 @@ from typing import Any, Literal, TypedDict
 
 import numpy as np
 import torch
+from architectures import ARCHITECTURES, Architecture, Residual
 from torch import Tensor, nn
 
 CACHE = Path(os.environ.get("JQ_CACHE", "~/.cache/jq-zoo")).expanduser()
@@ -105,15 +106,6 @@ def resnet18(_: Path | None) -> nn.Module:
     model = ResNet18()
     model.load_state_dict(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
     return model
-
-
-class Residual(nn.Module):
-    def __init__(self, body: nn.Module) -> None:
-        super().__init__()
-        self.body = body
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x + self.body(x)
 
 
 def filled(module: nn.Module, state: dict[str, Tensor], prefix: str) -> nn.Module:
@@ -375,6 +367,14 @@ class Entry:
     capture: Literal["trace", "script"]
 
 
+def entry_of(architecture: Architecture) -> Entry:
+    def draws(_: Path | None) -> Data:
+        xs = [(architecture.draw(),) for _ in range(6)]
+        return Data(calib=xs[:4], eval=xs[4:], labels=None)
+
+    return Entry(lambda _: architecture.build(), draws, architecture.mode, "trace")
+
+
 def photos(folder: Path | None) -> Data:
     return imagenet(folder, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
 
@@ -393,7 +393,7 @@ ZOO = {
     "lstm": Entry(lambda _: LstmLm(), lstm_data, "dynamic", "script"),
     "dlrm": Entry(lambda _: Dlrm(), dlrm_data, "dynamic", "script"),
     "silero": Entry(silero_vad, silero_data, "dynamic", "script"),
-}
+} | {name: entry_of(architecture) for name, architecture in ARCHITECTURES.items()}
 
 
 def batched(args: Args, size: int) -> Args:
