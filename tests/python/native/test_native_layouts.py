@@ -113,6 +113,17 @@ def test_a_pre_activation_block_hands_int8_to_its_convolutions():
     assert rounded_results(result)[-2:] == [True, False]
 
 
+@pytest.mark.parametrize(
+    "code", ["self.last(y[:, :, :4])", "self.last(F.max_pool2d(torch.cat([y, self.side(x)], -3), 11))"]
+)
+def test_a_reader_of_some_values_does_not_clip_the_others(code):
+    parts = {"first": conv(size=1), "side": conv(), "last": conv(16 if "cat" in code else 8)}
+    loudness = torch.cat([torch.ones(4, 1), torch.full((20, 1), 30.0)])
+    inputs = [(x * loudness,) for (x,) in pictures()]
+    model = traced(f"y = self.first(x)\nreturn {code}, F.avg_pool2d(y, 2)", inputs[0], **parts)
+    native(model, inputs, skip="first")
+
+
 def test_a_shortcut_is_int8():
     result = between("z = (self.inner(y.relu()) + self.side(x)).relu()", inner=conv(), side=conv(size=1))
     assert rounded_results(result) == [True, True, True, False]

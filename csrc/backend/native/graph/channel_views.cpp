@@ -110,6 +110,7 @@ View throughView(ChannelView view, Value* value, Node* node, NativeGraph& graph)
     return view;
   }
   const auto dim = graph.dimFromEnd(input, argument(node, "dim"));
+  view.isCropped |= dim != axis;
   if (dim != axis) return dim ? View(view) : std::nullopt;
   const int64_t channels = channelsOf(input, view.dimsAfter, graph);
   const auto range = channels > 0 ? channelRangeOf(value, node, channels, graph) : std::nullopt;

@@ -11,6 +11,7 @@ struct ChannelView {
   int64_t dimsAfter;  // the view's dimensions after its channels
   // If `count` is not 0, the view has only that many of the producer's channels, from `first` on.
   int64_t first = 0, count = 0;
+  bool isCropped = false;  // it may lack some of the positions
 };
 
 // Empty unless the value is the result of an op with an epilogue, or such a view of one.

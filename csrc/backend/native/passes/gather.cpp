@@ -26,7 +26,10 @@ Match<bool> matchGather(Node* node, NativeGraph& graph) {
   return true;
 }
 
-void narrowProduct(GatherOp& gather, NativeGraph& graph) {
+// The list of kIndexRange for each index, as all layers may use the same.
+using IndexRanges = std::unordered_map<Value*, Node*>;
+
+void narrowProduct(GatherOp& gather, IndexRanges& ranges, NativeGraph& graph) {
   auto* product = graph.producerOf<MatmulOp>(gather.input);
   const auto lasts = [&](Value* operand) { return graph.isNeverWritten(operand); };
   if (!product || !product->hasEmptyEpilogue() || !soleUser(product->output()) ||
@@ -37,7 +40,9 @@ void narrowProduct(GatherOp& gather, NativeGraph& graph) {
   Builder builder = Builder::before(product->node);
   Value* index = gather.index;
   if (is(index->node(), "aten::expand") && lasts(index)) index = index->node()->input(0);
-  Node* range = builder.script(kIndexRange, {index})->node();
+  Node*& range = ranges[index];
+  if (!range || !lasts(index) || !dominates(range, product->node))
+    range = builder.script(kIndexRange, {index})->node();
   product->matrix =
       builder.call("aten::slice", {product->matrix.get(), -1, range->input(0), range->input(1), 1});
   gather.first = range->input(0);
@@ -46,6 +51,7 @@ void narrowProduct(GatherOp& gather, NativeGraph& graph) {
 }  // namespace
 
 void raiseGathers(NativeGraph& graph) {
+  IndexRanges ranges;
   for (Node* node : allNodes(graph.script)) {
     if (!graph.accept(matchGather(node, graph), node, "gather")) continue;
     GatherOp& op = graph.insert<GatherOp>(node);
@@ -53,7 +59,7 @@ void raiseGathers(NativeGraph& graph) {
     op.index = node->input(2);
     op.first = Builder::before(op.node).constant(0);
     graph.fuse(node, op);
-    narrowProduct(op, graph);
+    narrowProduct(op, ranges, graph);
   }
 }
 

@@ -77,15 +77,30 @@ std::optional<EdgeQParams> qparamsThrough(const ChannelUse& use, NativeGraph& gr
   return total == op.outputQParamChannels ? std::optional(slice) : std::nullopt;
 }
 
+// Whether the qparams that come from this use span all values of the tensor, and so suit its other readers
+// too. A crop has not seen them all, nor has a maximum the lowest.
+bool spansAllValues(const ChannelUse& use, NativeGraph& graph) {
+  if (use.view.isCropped) return false;
+  if (layerReading(use)) return true;
+  if (use.reader->kind != OpKind::Cat) return false;
+  const ChannelUses later = channelUsesOf(*use.reader, graph);
+  return later.size() != 1 || !later[0].reader ||
+         (later[0].reader->kind == OpKind::Cat || layerReading(later[0])
+              ? spansAllValues(later[0], graph)
+              : later[0].reader->kind != OpKind::Pool);
+}
+
 // For the uses that read one range of channels.
 Match<EdgeQParams> matchPart(const EpilogueOp& producer, const ChannelUses& uses, NativeGraph& graph) {
   ChannelUses layers;
   std::ranges::copy_if(uses, std::back_inserter(layers), layerReading);
+  const auto spansAll = [&](const ChannelUse& use) { return spansAllValues(use, graph); };
+  if (!layers.empty() && layers.size() < uses.size() && std::ranges::none_of(layers, spansAll))
+    return Declined{"the layers that read it see only a part of it"};
   if (!layers.empty()) return qparamsOfLayers(producer, layers, graph);
   for (const ChannelUse& use : uses) {
-    // A cat has seen all the values, but a maximum none of the lowest, which other readers may need.
     const bool suitsAll = use.reader->node->owningBlock() == producer.node->owningBlock() &&
-                          (uses.size() == 1 || use.reader->kind == OpKind::Cat);
+                          (uses.size() == 1 || spansAll(use));
     if (const auto through = suitsAll ? qparamsThrough(use, graph) : std::nullopt) return *through;
   }
   // One more rounding pays if it spares several readers their floats. For one reader, such as the sum after a

@@ -12,12 +12,14 @@ def f(zero: Tensor, q: Tensor, kt: Tensor) -> Tensor:
 
 constexpr const char* kBroadcastStandIn = R"(
 def f(scores: Tensor, term: Tensor) -> Tensor:
-    return scores.expand(torch._infer_size(scores.size(), term.size()))
+    sizes = torch._infer_size(scores.size(), term.size())
+    return scores if sizes == scores.size() else scores.expand(sizes)
 )";
 
 constexpr const char* kRegroupMatrices = R"(
 def f(x: Tensor, own: Tensor, wanted: Tensor) -> Tensor:
-    return x.expand(own.size()[:-2] + [-1, -1]).reshape(wanted.size()[:-2] + x.size()[-2:])
+    whole = x if x.size()[:-2] == own.size()[:-2] else x.expand(own.size()[:-2] + [-1, -1])
+    return whole.reshape(wanted.size()[:-2] + x.size()[-2:])
 )";
 
 std::vector<Use> sizeUses(Node* step) {
