@@ -1,6 +1,7 @@
 #include "transforms/speed/views.h"
 
 #include "ir/builder.h"
+#include "ir/marks.h"
 #include "ops/table.h"
 #include "ops/traits.h"
 
@@ -134,19 +135,40 @@ class ViewSimplifier {
     if (!aliasing_.isReturned(result) && !aliasing_.isStored(result)) result->replaceAllUsesWith(view);
   }
 
+  // The layer's own use of its rows, or those of the scaling of channels that SmoothQuant has put before it.
+  std::vector<Use> readersOfRows(Node* linear) {
+    Node* scaling = linear->input(0)->node();
+    if (!isMarkedChannelScaling(scaling) || !soleUser(linear->input(0))) return {{linear, 0}};
+    const size_t rows = is(scaling, "aten::addcmul") ? 1 : 0;
+    std::vector<Use> readers{{scaling, rows}};
+    Value* gains = scaling->input(rows + 1);
+    if (is(gains->node(), "aten::expand_as") && soleUser(gains) &&
+        gains->node()->input(1) == scaling->input(rows)) {
+      readers.emplace_back(gains->node(), 1);
+      gains = gains->node()->input(0);
+    }
+    return shapes_.rankOf(gains) == 1 ? readers : std::vector<Use>{{linear, 0}};
+  }
+
   bool skipFlattening(Node* restore) {
     Node* linear = restore->input(0)->node();
-    if (!is(linear, "aten::linear") || !soleUser(linear->output()) || !isReshape(linear->input(0)->node()))
-      return false;
-    Value *flat = linear->input(0), *rows = flat->node()->input(0);
+    if (!is(linear, "aten::linear") || !soleUser(linear->output())) return false;
+    const std::vector<Use> readers = readersOfRows(linear);
+    Value* flat = valueOf(readers[0]);
+    if (!isReshape(flat->node())) return false;
+    Value* rows = flat->node()->input(0);
     auto wanted = shapes_.extentsOf(rows);
-    const auto read = shapes_.extentsOf(flat), made = shapes_.extentsOf(linear->output());
-    if (!wanted || wanted->empty() || !made || wanted->back() != read->back() || !isStable(rows) ||
-        !isStable(flat) || guardOf(linear, statics_))
+    const auto made = shapes_.extentsOf(linear->output());
+    if (!wanted || wanted->empty() || !made || !isStable(rows) || !isStable(flat) ||
+        guardOf(linear, statics_))
       return false;
+    // With as many rows before as after, they had the layer's width, whether or not that is proved.
     wanted->back() = made->back();
     if (wanted != shapes_.extentsOf(restore->output())) return false;
-    linear->replaceInput(0, rows);
+    for (const Use& reader : readers) {
+      reader.user->replaceInput(reader.offset, rows);
+      shapes_.copy(rows, reader.user->output());
+    }
     shapes_.copy(restore->output(), linear->output());
     restore->output()->replaceAllUsesWith(linear->output());
     return true;

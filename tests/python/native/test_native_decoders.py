@@ -9,7 +9,7 @@ from support import assert_close, function, kinds, module, reloaded
 from torch import nn
 
 import jitquant
-from native.tools import calls
+from native.tools import calls, native, torch_ops
 
 HEADS = """
 b, n = x.size(0), x.size(1)
@@ -349,3 +349,13 @@ def test_the_option_is_checked_and_reported():
         jitquant.quantize(model, backend="native", cache_in_place="no")
     with pytest.warns(UserWarning, match="cache_in_place has no effect.*changed in place"):
         jitquant.quantize(decoder(DECLINED["changed in place"][0]), backend="native", cache_in_place=True)
+
+
+@pytest.mark.parametrize("outlier", [1, 100])
+def test_a_projection_of_flattened_rows_keeps_its_epilogue(outlier):
+    """As GPT-2 spells it, after a reshape whose width is not proved. An outlier brings in SmoothQuant."""
+    body = "b, n = x.size(0), x.size(1)\nreturn self.a(x.reshape(b, n, -1).view(-1, 8)).view(b, n, 8).relu()"
+    x = torch.randn(4, 30, 2, 4)
+    x[..., 0, 0] *= outlier
+    result = native(compiled(body), [(x,)])
+    assert calls(result) == {"linear": 1} and not torch_ops(result)
