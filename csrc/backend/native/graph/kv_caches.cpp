@@ -53,6 +53,8 @@ bool KvCaches::isFromEarlierStep(Value* past) const {
     if (node->kind() == prim::Param || node->kind() == prim::GetAttr) return true;
     if (node->kind() == prim::If) {
       for (Block* arm : node->blocks()) reached.push_back(arm->outputs()[reached[i]->offset()]);
+    } else if (isAnyOf(node, {"prim::TupleConstruct", "prim::TupleSlice", "prim::ListConstruct"})) {
+      std::ranges::copy(node->inputs() | std::views::take(kMaxVisited), std::back_inserter(reached));
     } else if (!node->inputs().empty() && passesCacheOn(node) && !is(node, "aten::neg")) {
       reached.push_back(node->input(0));
     }
@@ -66,7 +68,8 @@ bool KvCaches::reachesAttention(Value* cache) const {
     for (const Use& use : reached[i]->uses()) {
       Node* user = use.user;
       const auto* op = graph_.opAt<AttentionOp>(user);
-      if (op ? op->key == reached[i] || op->value == reached[i] : isProduct(user)) return true;
+      if (op ? op->key == reached[i] || op->value == reached[i] : isProduct(user) && use.offset > 0)
+        return true;
       if (Value* output = branchOutputOf(use)) {
         reached.push_back(output);
       } else if (user->kind() == prim::SetAttr && attributeReads_.contains(user->s(attr::name))) {

@@ -36,6 +36,13 @@ class InPlaceAppender {
   }
   bool isCache(Value* value) const { return dims_.contains(value); }
 
+  // Unlike that of a `cat`, the dtype of an append does not depend on the past.
+  bool isFloat32(Value* value) const {
+    if (graph_.isFloat32(value) || value->node()->kind() != prim::If) return graph_.isFloat32(value);
+    return std::ranges::all_of(value->node()->blocks(),
+                               [&](Block* arm) { return isFloat32(arm->outputs()[value->offset()]); });
+  }
+
   void append(const CacheUpdate& update) {
     AppendCacheOp& op = graph_.insert<AppendCacheOp>(update.cat);
     op.past = update.past;
@@ -62,7 +69,7 @@ class InPlaceAppender {
     }
     const auto parts = list->inputs();
     if (std::ranges::none_of(parts, [&](Value* part) { return originOf(part); })) return {};
-    if (!std::ranges::all_of(parts, [&](Value* part) { return originOf(part) && graph_.isFloat32(part); }))
+    if (!std::ranges::all_of(parts, [&](Value* part) { return originOf(part) && isFloat32(part); }))
       return Declined{"it is stacked with other tensors"};
     const auto dims = dims_.at(originOf(parts[0]));
     const auto given = graph_.number(node->input(1));
