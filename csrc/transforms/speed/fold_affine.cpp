@@ -21,11 +21,6 @@ constexpr double kDeviations = 4;
 // A smaller scale cannot be undone to the precision of float32 that 8 bits need.
 constexpr double kMinScaleToUndo = 1e-3;
 
-constexpr const char* kWithBatch = R"(
-def f(x: Tensor, rank: int) -> Tensor:
-    return x if x.dim() == rank else x.unsqueeze(0)
-)";
-
 struct Fold {
   Node* layer;
   AffineMap map = {};
@@ -237,6 +232,21 @@ Value* keepNormForOtherRanks(const AffineStep& step) {
       });
 }
 
+// Adds a batch dimension to an input that lacks one. The check after that proves the rank to later passes.
+Value* withBatch(Builder& builder, Value* input, int64_t rank) {
+  const auto comparesRank = [&](const char* op, Value* tensor, int64_t other) {
+    return builder.call(op, {builder.call("aten::dim", {tensor}, c10::IntType::get()), other},
+                        c10::BoolType::get());
+  };
+  Value* batch = builder.select(
+      comparesRank("aten::eq", input, rank - 1),
+      [&](Builder& arm) { return arm.call("aten::unsqueeze", {input, 0}); }, [&](Builder&) { return input; });
+  builder.when(comparesRank("aten::ne", batch, rank), [&](Builder& arm) {
+    arm.raise(c10::str("a convolution expected an input with ", rank - 1, " or ", rank, " dimensions"));
+  });
+  return batch;
+}
+
 class AffineFolder {
  public:
   enum class Side { Outputs, Inputs };
@@ -305,8 +315,7 @@ class AffineFolder {
       const Fold& fold = folds[i];
       Builder builder = Builder::before(fold.layer);
       if (fold.addsBatch)
-        fold.layer->replaceInput(0,
-                                 builder.script(kWithBatch, {fold.layer->input(0), operands[i].first.dim()}));
+        fold.layer->replaceInput(0, withBatch(builder, fold.layer->input(0), operands[i].first.dim()));
       fold.layer->replaceInput(1, builder.constant(operands[i].first));
       if (operands[i].second.defined()) fold.layer->replaceInput(2, builder.constant(operands[i].second));
       bypassSteps(fold);

@@ -47,6 +47,8 @@ def test_a_frozen_batch_norm(backend, traced):
     # Without a batch dimension, the norm's constants add one.
     result = quantized(model, inputs, backend, [] if traced else [(inputs[0][0][0],)])
     assert precisions(result) == {"0": "static", "3": "static"}
+    with pytest.raises((RuntimeError, torch.jit.Error)):
+        result(torch.randn(4, 8))
 
 
 def test_folded_layers_keep_their_names_in_recipes(backend):
