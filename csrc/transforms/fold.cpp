@@ -49,8 +49,12 @@ void foldWithinBudget(Program& program, const std::set<Slot>& kept, size_t spare
     std::unordered_set<Value*> fromKept;
     for (Node* node : allNodes(*method.graph)) {
       const auto slot = node->kind() == prim::GetAttr ? slotOf(node, program.source) : std::nullopt;
+      // A lookup holds no copy of its index.
+      const bool isLookup =
+          isAnyOf(node, {"aten::index", "aten::index_select", "aten::gather", "aten::embedding"});
       if ((slot && kept.contains(*slot)) ||
-          std::ranges::any_of(node->inputs(), [&](Value* input) { return fromKept.contains(input); }))
+          std::ranges::any_of(isLookup ? node->inputs().slice(0, 1) : node->inputs(),
+                              [&](Value* input) { return fromKept.contains(input); }))
         fromKept.insert(node->outputs().begin(), node->outputs().end());
       if (node->outputs().size() != 1 || node->kind() == prim::Constant || node->kind() == prim::GetAttr)
         continue;

@@ -91,6 +91,23 @@ TEST(UntransposeAttention, PutsTheWeightsFirst) {
   EXPECT_EQ(ir.run(untransposeAttention).run(raiseAttention).graph().ops<AttentionOp>().size(), 1);
 }
 
+TEST(ViewRelativeShifts, NeedsThePaddedRowToBeDropped) {
+  for (const auto& [start, branches] : {std::pair{"%one", 1}, std::pair{"%zero", 0}}) {
+    Imported ir(c10::str(R"(
+  %left : int[] = prim::Constant[value=[1, 0]]()
+  %a : Tensor = linear(%x)
+  %padded : Tensor = aten::constant_pad_nd(%a, %left, %zero)
+  %turned : Tensor = aten::view(%padded, %matrix_sizes)
+  %rest : Tensor = aten::slice(%turned, %n2, )",
+                         start, R"(, %none, %one)
+  %restored : Tensor = aten::view(%rest, %matrix_sizes)
+  %shifted : Tensor = aten::slice(%restored, %n1, %none, %two, %one)
+  %b : Tensor = aten::exp(%shifted)
+  return (%b))"));
+    EXPECT_EQ(nodesOfKind(ir.run(viewRelativeShifts).graph().script, "aten::as_strided").size(), branches);
+  }
+}
+
 TEST(SkipIdleCopies, BranchesOnlyOnAmountsThatAreComputed) {
   Imported ir(R"(
   %a : Tensor = linear(%x)

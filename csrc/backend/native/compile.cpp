@@ -53,6 +53,7 @@ constexpr std::array kPasses{
     Pass{"placeCatParts", placeCatParts, true},
     Pass{"fuseConvBlocks", fuseConvBlocks, true},
     Pass{"skipIdleCopies", skipIdleCopies, true},
+    Pass{"viewRelativeShifts", viewRelativeShifts, true},
 };
 
 void runPasses(NativeGraph& graph, bool isTuned, CacheMode cacheMode) {

@@ -18,6 +18,7 @@ MIXES = {
     "timm": "y = (q @ k.transpose(-2, -1) * 0.25).softmax(-1) @ v",
     "einsum": "y = torch.einsum('bhij,bhjd->bhid', torch.einsum('bhid,bhjd->bhij', q, k).softmax(-1), v)",
     "channels first": "y = (v.transpose(2, 3) @ (q @ k.transpose(2, 3)).softmax(-1).permute(0, 1, 3, 2)).mT",
+    "two masks": "y = F.scaled_dot_product_attention(q, k, v, self.bias[:, :n, :n] + x[:, None, None, :, 0])",
     "computed scale": "y = ((q * q.size(-1) ** -0.5) @ k.transpose(-1, -2) / q.size(1)).softmax(-1) @ v",
     "biases": "y = ((q @ k.transpose(2, 3) + self.bias[:, :n, :n]) * 0.3 + q[..., :1]).softmax(3) @ v",
     "windows": """s = q @ k.transpose(-2, -1) + self.bias[:, :n, :n]

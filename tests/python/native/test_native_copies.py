@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from pipeline.tools import ops_run
+from pipeline.tools import compiled, ops_run
 from support import assert_close, batches, run
 from torch import nn
 
@@ -125,3 +125,18 @@ return scores.gather(-1, index.expand(x.size(0), n, n))"""
     shapes = {event.name: event.input_shapes for event in profile.events()}
     assert shapes["jitquant::gather"][0] == [1, 300, 599]
     assert "aten::repeat" not in shapes
+
+
+def test_a_relative_shift_is_a_view_if_it_reads_no_padding():
+    body = """b, t = x.shape[:2]
+n = table.size(1)
+scores = F.pad(torch.bmm(self.a(x), table.transpose(1, 2)), [1, 0])
+return scores.view(b, n + 1, t)[:, 1:].view(b, t, n)[:, :, :t] * 0.5"""
+    model = compiled(body, "x, table", a=nn.Linear(32, 32))
+    inputs, *others = (
+        [(torch.randn(2, t, 32), torch.randn(2, n, 32))] for t, n in ((140, 279), (1, 1), (4, 9), (5, 8))
+    )
+    result = native(model, inputs)
+    assert "aten::pad" not in ops_run(result, *inputs[0])
+    for other in others:
+        assert_close(run(model, other), run(result, other), 28)

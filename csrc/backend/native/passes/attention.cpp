@@ -115,6 +115,21 @@ void takeScoreTerms(AttentionOp& op, const FoundAttention& found, const ScoreSha
   }
 }
 
+// The mask of scaled_dot_product_attention may be a sum, as of a position bias and a mask for each window.
+// The op adds both itself, so that their sum is never stored.
+void splitSummedMask(AttentionOp& op, NativeGraph& graph) {
+  Node* sum = op.mask->node();
+  const auto isTerm = [&](Value* term) {
+    return graph.isFloat32(term) && graph.isNeverWritten(term) && isMatrix(term, graph);
+  };
+  if (!is(sum, "aten::add") || sum->inputs().size() != 3 || graph.number(sum->input(2)) != 1 ||
+      !soleUser(op.mask) || graph.statics.isStatic(op.mask) || !isTerm(sum->input(0)) ||
+      !isTerm(sum->input(1)))
+    return;
+  op.bias = sum->input(0);
+  op.mask = sum->input(1);
+}
+
 // Returns the op's result in the shape that the model expects.
 Value* takeSpelledOperands(AttentionOp& op, const FoundAttention& found, NativeGraph& graph) {
   const std::vector<Node*>& steps = found.pattern->steps;
@@ -179,6 +194,7 @@ void raiseAttention(NativeGraph& graph) {
       graph.creditLayer(step, op);
       graph.remove(step);
     }
+    if (!found->pattern) splitSummedMask(op, graph);
   }
   graph.reportDeclines();  // later passes take the steps of declined attention one by one
 }

@@ -84,5 +84,7 @@ void fuseConvBlocks(NativeGraph& graph);
 
 // Last, as it adds branches: a pad or a repeat by computed amounts is passed over if it changes nothing.
 void skipIdleCopies(NativeGraph& graph);
+// Likewise: the relative shift of attention scores is a view, where the sizes allow.
+void viewRelativeShifts(NativeGraph& graph);
 
 }  // namespace jitquant::native
