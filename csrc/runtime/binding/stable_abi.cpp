@@ -165,10 +165,9 @@ struct BoundOp {
 
   void run(StableIValue* stack) const {
     TorchContext context;
-    std::vector<Argument> values;
-    values.reserve(unpackers.size());
-    for (size_t i = 0; i < unpackers.size(); ++i) values.push_back(unpackers[i](context, stack[i]));
-    Arguments arguments(values);
+    std::array<Argument, kMaxOperands> values;
+    for (size_t i = 0; i < unpackers.size(); ++i) values.at(i) = unpackers[i](context, stack[i]);
+    Arguments arguments({values.data(), unpackers.size()});
     const Results tensors = call(context, arguments);
     for (int64_t i = 0; i < results; ++i) stack[i] = context.release(tensors[i]);
   }

@@ -146,6 +146,12 @@ class GemmKernel {
     for (int64_t v = 0; v < weights.count; ++v) weights.vectors[v] = weightsAt(matrix, first + v * kLanes);
     findFloatRows(block, channel, weights);
     microkernel_.startWeights(weights);
+    if (block.count == 1 && epilogue_.takesSingleRows()) {
+      microkernel_.run(0, 1, accumulators_);
+      return epilogue_.runSingleRow(
+          accumulators_, *block.qparams, block.runs->outputRow, channel, width,
+          [&](int64_t own, int64_t lanes) { return perRowScaling(weights_, own, lanes); });
+    }
     selectChannels(channel, width);
     if constexpr (requires(RequantizedRows to) { microkernel_.runAndRequantize(to); }) {
       const RequantizedRows to = epilogue_.requantizedRows(block.runs->outputRow);

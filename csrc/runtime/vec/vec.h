@@ -42,7 +42,7 @@ constexpr float kInfinity = __builtin_inff();
 using Words = uint32_t __attribute__((vector_size(sizeof(Floats))));
 using Bytes = uint8_t __attribute__((vector_size(sizeof(Floats))));
 using LooseInts = int32_t __attribute__((vector_size(sizeof(Floats)), aligned(1), may_alias));
-using LooseFloats = float __attribute__((vector_size(sizeof(Floats)), aligned(4), may_alias));
+typedef Floats LooseFloats __attribute__((aligned(4)));  // an alias declaration cannot lower the alignment
 using LooseWord = int32_t __attribute__((aligned(1), may_alias));
 using LooseFloat = float __attribute__((may_alias));
 

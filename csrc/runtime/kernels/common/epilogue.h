@@ -59,12 +59,15 @@ class EpilogueKernel {
         interpreter_(epilogue.program, workspace) {}
 
   template <typename ScalingOf>
-  void select(int64_t channel, int64_t width, ScalingOf scalingOf) {
+  [[gnu::flatten]] void select(int64_t channel, int64_t width, ScalingOf scalingOf) {
     channel_ = epilogue_.firstChannel + channel, width_ = width;
-    for (int64_t start = 0; start < width; start += kLanes) {
-      const int64_t lanes = min(kLanes, width - start);
-      selectVector(start / kLanes, lanes, scalingOf(channel + start, lanes));
-    }
+    ChannelVector* own = channels_;
+    forVectors(width, [&](int64_t start, int64_t lanes) {
+      const Scaling scaling = scalingOf(channel + start, lanes);
+      own->affine.scale = scaling.affine.scale, own->affine.bias = scaling.affine.bias;
+      (own++)->weightSums = scaling.weightSums;
+    });
+    selectRest();
   }
 
   void run(Tile tile) {
@@ -74,6 +77,30 @@ class EpilogueKernel {
     aimAtOutput(pass, tile.outputRow);
     runLoops(loops_, channels_, pass, 0, width_, type_ == TileType::UInt8 ? 1 : 4,
              store_ == Store::Float ? 4 : 1);
+  }
+
+  bool takesSingleRows() const {
+    return type_ == TileType::Int32PerRow && store_ == Store::Float && !isBuffered_ && !combines_ &&
+           epilogue_.activation <= Activation::Clamp;
+  }
+
+  // In place of `select` and `run`, which for one row would cost a tenth of its GEMM.
+  template <typename ScalingOf>
+  void runSingleRow(const Floats* accumulators, const RowQParams& qparams, int64_t outputRow, int64_t channel,
+                    int64_t width, ScalingOf scalingOf) const {
+    float* output = static_cast<float*>(epilogue_.output.data) +
+                    (epilogue_.firstRow + outputRow) * epilogue_.output.stride + epilogue_.firstChannel +
+                    channel;
+    forVectors(width, [&](int64_t start, int64_t lanes) {
+      const Scaling scaling = scalingOf(channel + start, lanes);
+      const Floats x = dequantizeRow(toFloats(Ints(accumulators[start / kLanes])), qparams,
+                                     scaling.weightSums, scaling.affine);
+      store(output + start,
+            epilogue_.activation == Activation::Clamp
+                ? clamp(x, splat(epilogue_.alpha), splat(epilogue_.beta))
+                : x,
+            lanes);
+    });
   }
 
   // For a kernel that can requantize in its registers, in place of `run`. If there is more to do, it has no
@@ -88,29 +115,33 @@ class EpilogueKernel {
   }
 
  private:
-  void selectVector(int64_t v, int64_t lanes, const Scaling& scaling) {
-    const int64_t channel = channel_ + v * kLanes;
+  // It stores only what the loops read: with few rows, this is a tenth of an N block's time.
+  [[gnu::noinline]] void selectRest() {
     const bool clamps = epilogue_.activation == Activation::Clamp;
-    ChannelVector& own = channels_[v];
-    own.affine = scaling.affine, own.weightSums = scaling.weightSums;
-    own.low = splat(clamps ? epilogue_.alpha : -kInfinity),
-    own.high = splat(clamps ? epilogue_.beta : kInfinity);
-    own.slope = epilogue_.slopes ? load(epilogue_.slopes + channel, lanes) : splat(epilogue_.alpha);
-    if (combines_ && !gathersOther_) own.other = dequantizationOf(epilogue_.other.qparams, channel, lanes);
-    const QParams& qparams = epilogue_.output.qparams;
-    const Affine to = qparams.scales ? Affine{1 / load(qparams.scales + channel, lanes),
-                                              load(qparams.zeroPoints + channel, lanes)}
-                                     : Affine();
-    own.requantizing = to;
-    if (isBuffered_) {
+    const Floats low = splat(clamps ? epilogue_.alpha : -kInfinity),
+                 high = splat(clamps ? epilogue_.beta : kInfinity);
+    const QParams qparams = epilogue_.output.qparams;
+    for (int64_t v = 0; v * kLanes < width_; ++v) {
+      const int64_t channel = channel_ + v * kLanes, lanes = width_ - v * kLanes;
+      ChannelVector& own = channels_[v];
+      if (epilogue_.activation == Activation::LeakyRelu)
+        own.slope = epilogue_.slopes ? load(epilogue_.slopes + channel, lanes) : splat(epilogue_.alpha);
+      if (combines_ && !gathersOther_) own.other = dequantizationOf(epilogue_.other.qparams, channel, lanes);
+      const Floats scale = qparams.scales ? 1 / load(qparams.scales + channel, lanes) : splat(1),
+                   zeroPoint = qparams.scales ? load(qparams.zeroPoints + channel, lanes) : Floats{};
+      if (store_ == Store::Folded) {
+        own.affine.scale *= scale, own.affine.bias = fma(own.affine.bias, scale, zeroPoint);
+        own.high = max(min(fma(high, scale, zeroPoint), splat(255)), splat(0));
+        own.low = min(max(fma(low, scale, zeroPoint), splat(0)), own.high);
+        continue;
+      }
+      if (epilogue_.activation <= Activation::Clamp) own.low = low, own.high = high;
+      if (store_ == Store::Requantized) own.requantizing.scale = scale, own.requantizing.bias = zeroPoint;
+      if (!isBuffered_) continue;
       ChannelVector& last = channels_[kEpilogueVectors + v];
-      last.affine = to;
+      last.affine.scale = scale, last.affine.bias = zeroPoint;
       last.low = splat(qparams.scales ? 0 : -kInfinity), last.high = splat(qparams.scales ? 255 : kInfinity);
     }
-    if (store_ != Store::Folded) return;
-    own.affine = {own.affine.scale * to.scale, fma(own.affine.bias, to.scale, to.bias)};
-    own.high = max(min(fma(own.high, to.scale, to.bias), splat(255)), splat(0));
-    own.low = min(max(fma(own.low, to.scale, to.bias), splat(0)), own.high);
   }
 
   EpiloguePass passOf(const Tile& tile) const {
