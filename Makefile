@@ -51,6 +51,8 @@ test-arm: .venv/installed googletest
 		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc
 	$(BIN)/cmake --build build-arm --parallel $(JOBS)
 	qemu-aarch64 -cpu max -L /usr/aarch64-linux-gnu build-arm/jitquant_kernel_tests --gtest_brief=1
+	qemu-aarch64 -cpu cortex-a72 -L /usr/aarch64-linux-gnu build-arm/jitquant_kernel_tests --gtest_brief=1 \
+		--gtest_filter='Isas.*:Linear.*'
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -40,11 +40,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   jitquant_isa(jitquant_kernels avx512 ${avx512})
   jitquant_isa(jitquant_kernels avx512_vnni ${avx512} -mavx512vnni -DJITQUANT_AMX_KERNELS=amx)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  # g++ moves all loads of a loop to its start, and then lacks registers for the accumulators.
-  set(keep_order $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
-  jitquant_isa(jitquant_kernels neon -march=armv8-a ${keep_order})
+  jitquant_isa(jitquant_kernels neon -march=armv8-a)
   jitquant_isa(jitquant_kernels neon_dot -march=armv8.2-a+dotprod)
-  jitquant_isa(jitquant_kernels neon_i8mm -march=armv8.2-a+dotprod+i8mm ${keep_order})
+  # g++ would move all loads of a loop to its start, and then lack registers for the accumulators.
+  jitquant_isa(jitquant_kernels neon_i8mm -march=armv8.2-a+dotprod+i8mm $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
 endif()
 
 if(NOT JITQUANT_KERNELS_ONLY)
