@@ -208,6 +208,24 @@ TEST(Convolution, GivesTheSameBitsOnAmx) {
   });
 }
 
+TEST(Convolution, WithManyChannelsOnASmallImage) {
+  onEveryIsa(30, [](const Kernels& kernels, Dice& dice) {
+    const auto anyWindow = [&] {
+      return Window{dice.between(1, 3), dice.among({1, 1, 2}), dice.among({1, 1, 2}), dice.between(1, 2),
+                    dice.between(1, 2)};
+    };
+    const Drawn drawn{{false,
+                       true,
+                       1,
+                       dice.among({128, 136}),
+                       dice.between(5, 70),
+                       3,
+                       {Window(), anyWindow(), anyWindow()}},
+                      {dice.between(1, 2), dice.between(3, 8), dice.between(3, 8)}};
+    tryConvolution(kernels, dice, drawn, true);
+  });
+}
+
 TEST(Convolution, WithFewOutputs) {
   onEveryIsa(60, [](const Kernels& kernels, Dice& dice) {
     Drawn drawn = anyConvolution(dice, false, dice.oneIn(5), 1);

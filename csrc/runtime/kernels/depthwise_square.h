@@ -107,7 +107,8 @@ class SquareDepthwiseKernel {
       if constexpr (Size > 4)
         accumulate<Size, Stride, Size - 4>(line, 1, line.origin + x * Stride, accumulators);
       if (const RequantizedRows& to = line.requantized; to.output) {
-        requantizeTile(accumulators, to, to.output + x * to.stride, line.outputCount - x);
+        requantizeTile(accumulators, to, to.output + x * to.stride, line.outputCount - x,
+                       [](int i) { return i; });
         continue;
       }
       JITQUANT_UNROLL

@@ -4,6 +4,7 @@
 //   Params
 //   rowsOf(params), matricesOf(params)                  M, and the number of weight matrices
 //   Rows(params, rows of a block, tileRows, workspace)  `tileRows` is kMR for RowAccess::ByStride, else 0
+//   cachedRowBytesOf(params)                            optional: what a row adds to a block in L2, if not K
 //   layout()                                            a RowLayout
 //   pack(matrix, block)                                 a RowBlock, which is valid until the next call
 #pragma once
@@ -23,6 +24,7 @@ struct RowLayout {
   int64_t matrixChannels = 0;  // between the output channels of one matrix and those of the next
   bool isScattered = false;    // see EpilogueKernel
   int64_t outputStep = 1;
+  bool reordersRows = false;  // see RowBlock::moves; a block is then one chunk
 };
 
 inline int64_t rowBytesOf(const Weights& weights) {
@@ -77,7 +79,8 @@ class GemmKernel {
                   : layout_.hasRowQParams        ? TileType::Int32PerRow
                                                  : TileType::Int32,
                   workspace, layout_.isScattered, layout_.outputStep),
-        accumulators_(workspace.take<Floats>(kMaxChunkRows * kNRVectors)),
+        accumulators_(
+            workspace.take<Floats>((layout_.reordersRows ? blockRows_ : kMaxChunkRows) * kNRVectors)),
         scalings_(workspace.take<Scaling>(kIsInt4 ? kNRVectors : 0)) {}
 
   int64_t tasks() const { return layout_.blocks * matrices_ * weightBlocks_; }
@@ -124,7 +127,10 @@ class GemmKernel {
     if (rows <= kUnit) return max(1, rows);
     const CacheSizes& cache = cacheSizes();
     const int64_t bytes = matrixBytes_ <= cache.l2 / 4 && !kReadsByStride ? cache.l1 / 2 : cache.l2 * 5 / 16;
-    const int64_t target = max(1, min(kMaxChunks, bytes / (rowBytesOf(weights_) * kChunk))) * kChunk;
+    int64_t chunks = bytes / (rowBytesOf(weights_) * kChunk);
+    if constexpr (requires { Rows::cachedRowBytesOf(params_); })
+      chunks = cache.l2 / 4 / (Rows::cachedRowBytesOf(params_) * kChunk);
+    const int64_t target = max(1, min(kMaxChunks, chunks)) * kChunk;
     int64_t blocks = ceilDiv(rows, target + kChunk / 3);
     // Threads that share a block each make it, so that pays only if the rows are few.
     const int64_t threads = threadsFor(work(), maxThreads);
@@ -160,7 +166,7 @@ class GemmKernel {
 
     const RowRun *run = block.runs, *end = run + block.runCount;
     for (int64_t row = 0, rows; row < block.count; row += rows) {
-      rows = microkernel_.chunkRows(block.count - row);
+      rows = layout_.reordersRows ? block.count : microkernel_.chunkRows(block.count - row);
       microkernel_.run(row, rows, accumulators_);
       if (kIsInt4) dequantizeInt4(block.qparams + row, rows, weights.count);
       run = forParts(run, end, row, rows, [&](const RowRun& part) {

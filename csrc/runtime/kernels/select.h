@@ -2,6 +2,7 @@
 // bits of the result.
 #pragma once
 
+#include "runtime/kernels/border_rows.h"
 #include "runtime/kernels/im2col.h"
 #include "runtime/kernels/linear_rows.h"
 #include "runtime/kernels/patch_rows.h"
@@ -25,17 +26,19 @@
 namespace jitquant::runtime {
 namespace {
 
+#ifdef __ARM_FEATURE_DOTPROD
+using Int8Microkernel = VectorMicrokernel<NeonDotLoops>;
+#else
+using Int8Microkernel = VectorMicrokernel<Int8Loops>;
+#endif
+
 template <typename Rows>
 void selectInt8([[maybe_unused]] int64_t rows, auto visit) {
 #ifdef __ARM_FEATURE_MATMUL_INT8
   // By llvm-mca's estimate, interleaving the weights costs what fewer rows would gain.
   if (rows >= 8) return visit(Tag<GemmKernel<Rows, I8mmMicrokernel>>());
 #endif
-#ifdef __ARM_FEATURE_DOTPROD
-  visit(Tag<GemmKernel<Rows, VectorMicrokernel<NeonDotLoops>>>());
-#else
-  visit(Tag<GemmKernel<Rows, VectorMicrokernel<Int8Loops>>>());
-#endif
+  visit(Tag<GemmKernel<Rows, Int8Microkernel>>());
 }
 
 struct LinearSelector {
@@ -60,6 +63,9 @@ struct ConvSelector {
     if (weights.n <= NarrowMicrokernel::kMaxOutputs &&
         params.axes[2].taps * params.channels / params.groups >= kVectorBytes)
       return visit(Tag<GemmKernel<Im2colRows, NarrowMicrokernel>>());
+#endif
+#ifndef __ARM_FEATURE_MATMUL_INT8
+    if (BorderRows::takes(params)) return visit(Tag<GemmKernel<BorderRows, Int8Microkernel>>());
 #endif
     selectInt8<Im2colRows>(outputPixelsOf(params), visit);
   }

@@ -53,6 +53,8 @@ struct RowBlock {
   const RowQParams* qparams = nullptr;  // if each row has its own
   const float* groupSums = nullptr;     // for Int4: [row][group], the sum of the row's values
   const uint8_t* zeros = nullptr;       // a segment that starts here adds nothing to the accumulators
+  const int64_t* moves =
+      nullptr;  // for int8 vector microkernels: the results of row i go to row i + moves[i]
 };
 
 struct FloatRows {

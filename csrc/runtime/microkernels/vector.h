@@ -43,6 +43,7 @@ struct RegisterTile {
   const uint8_t* zeros;                // see RowBlock
   const RequantizedRows* requantized;  // if it is set, the tile goes to `output`, and not to `accumulators`
   uint8_t* output;
+  const int64_t* moves;  // see RowBlock
   FloatRows floatRows[2];
 };
 
@@ -57,9 +58,18 @@ inline void storeAccumulators(const Accumulator (&accumulators)[Rows][Vectors], 
 
 template <int Rows, int Vectors>
 inline void finishTile(const Ints (&accumulators)[Rows][Vectors], RegisterTile& tile) {
-  if (!tile.requantized) return storeAccumulators(accumulators, tile.accumulators);
-  requantizeTile(accumulators, *tile.requantized, tile.output);
-  tile.output += Rows * tile.requantized->stride;
+  const auto rowOf = [moves = tile.moves](int r) { return moves ? r + moves[r] : r; };
+  if (tile.requantized) {
+    requantizeTile(accumulators, *tile.requantized, tile.output, Rows, rowOf);
+    tile.output += Rows * tile.requantized->stride;
+    return;
+  }
+  JITQUANT_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    JITQUANT_UNROLL
+    for (int v = 0; v < Vectors; ++v)
+      storeInts(tile.accumulators + rowOf(r) * kNRVectors + v, accumulators[r][v]);
+  }
 }
 
 template <int Rows>
@@ -130,6 +140,7 @@ class VectorMicrokernel {
         prefetches += prefetchesPerStep<Loops>(height) * steps_ * count;
       });
     }
+    if (block.moves) prefetches -= prefetches / 5;  // those of skipped segments
     pace_ = min(kCacheLine, ceilDiv(ceilDiv(kNR, kPanelWidth) * steps_ * Loops::kStepBytes, prefetches));
   }
 
@@ -158,6 +169,7 @@ class VectorMicrokernel {
     forTiles(rows, [&](int64_t done, int64_t height, int64_t count) {
       tile_.starts = block_->starts + (row + done) * tile_.segments;
       if (kWeightType == WeightType::Int4) tile_.groupSums = block_->groupSums + (row + done) * steps_;
+      tile_.moves = block_->moves ? block_->moves + row + done : nullptr;
       if (accumulators) tile_.accumulators = accumulators + done * kNRVectors;
       withConstant<kNRVectors>(vectors_, [&](auto v) {
         withConstant<kMR>(height, [&](auto r) { multiplyTiles<r.value, v.value>(tile_, count); });
@@ -198,6 +210,7 @@ class VectorMicrokernel {
       for (FloatRows& rows : given.floatRows) prefetchTile<Rows, Vectors>(rows);
       Loops::template multiply<Rows, Vectors>(tile);
       tile.starts += Rows * tile.segments;
+      if (tile.moves) tile.moves += Rows;
       if (!tile.requantized) tile.accumulators += Rows * kNRVectors;
       if (kWeightType == WeightType::Int4) tile.groupSums += Rows * tile.steps;
     }

@@ -15,9 +15,10 @@ struct RequantizedRows {
   int64_t stride = 0, width = 0;
 };
 
-template <int Rows, int Vectors>
+// Of the first `rows` rows, row r goes to row `rowOf(r)` from `output` on.
+template <int Rows, int Vectors, typename RowOf>
 inline void requantizeTile(const Ints (&accumulators)[Rows][Vectors], const RequantizedRows& to,
-                           uint8_t* output, int64_t rows = Rows) {
+                           uint8_t* output, int64_t rows, RowOf rowOf) {
   Floats values[Rows][Vectors];
   JITQUANT_UNROLL
   for (int v = 0; v < Vectors; ++v) {
@@ -35,8 +36,8 @@ inline void requantizeTile(const Ints (&accumulators)[Rows][Vectors], const Requ
     bytes[r] = Ints(own > lowest ? own : lowest);
   }
   JITQUANT_UNROLL
-  for (int r = 0; r < Rows; ++r, output += stride) {
-    if (r < rows) storeQuantized<Vectors>(output, bytes[r], width);
+  for (int r = 0; r < Rows; ++r) {
+    if (r < rows) storeQuantized<Vectors>(output + rowOf(r) * stride, bytes[r], width);
   }
 }
 
