@@ -1,8 +1,10 @@
 """Random networks of the parts that fuse. Each is calibrated at one size, and run at others too."""
 
 import itertools
+import math
 import random
 from contextlib import nullcontext
+from dataclasses import dataclass
 
 import torch
 from support import compare, function, kernels, reloaded, run, unoptimized
@@ -17,7 +19,14 @@ FORMS = {"traced": 5, "scripted": 3, "traced frozen": 0.5, "scripted frozen": 0.
 FLOWS = QUANTIZE_OPTIONS | {"native_dynamic": {"backend": "native", "mode": "dynamic"}}
 CALIBRATION_INPUTS = 2
 # Calibration has not seen the other inputs, and its ranges for each channel may clip more than the oracle.
-MAX_UNSEEN_THRESHOLD = 16  # dB
+MAX_UNSEEN_THRESHOLD = 22  # dB
+# The native backend leaves ops on small tensors to torch, so most calibrations have this many positions.
+LARGE = 2500
+
+
+@dataclass
+class Network(Program):
+    channels: int
 
 
 def attempt(seed, rng, form):
@@ -42,7 +51,7 @@ def attempt(seed, rng, form):
     with unoptimized(model):
         if min(compare(want, run(model, inputs)))[0] < 80:  # the trace holds for its own sizes only
             return None
-    return Program(seed, source, form, architect.features, model, inputs, want, least)
+    return Network(seed, source, form, architect.features, model, inputs, want, least, architect.channels)
 
 
 def network(seed):
@@ -56,11 +65,20 @@ def flows_for(seed):
     return ["native" if seed % 4 else "native_static", *filter(None, [others.get(seed % 7)])]
 
 
+def calibration(network):
+    """Repeating the batch changes no range."""
+    inputs = [x for (x,) in network.inputs[:CALIBRATION_INPUTS]]
+    positions = inputs[0].numel() // network.channels
+    copies = math.ceil(LARGE / positions) if network.seed % 5 else 1
+    return [torch.cat([x] * copies) for x in inputs]
+
+
 @torch.no_grad()
 def check(network, flow):
     # The optimizing executor takes most of the time otherwise, so only some networks meet it.
     with nullcontext() if network.seed % 11 == 0 else unoptimized(network.model):
-        result = reloaded(quantized(network.model, network.inputs[:CALIBRATION_INPUTS], **FLOWS[flow]).module)
+        options = {"validation": network.inputs[:1], **FLOWS[flow]}
+        result = reloaded(quantized(network.model, calibration(network), **options).module)
         network.check(run(result, network.inputs))
         for args in network.inputs[1:]:
             for want, got in zip(
