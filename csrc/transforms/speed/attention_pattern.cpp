@@ -123,6 +123,29 @@ class AttentionMatcher {
   Value* next_;
 };
 
+// The scalar as a float. A traced model computes its scale from a size with ops on tensors, each of which
+// takes microseconds; those that nothing else reads become ops on numbers.
+Value* insertFloat(Builder& builder, Value* scalar, StaticValues& statics) {
+  if (const auto number = statics.isLate(scalar) ? std::nullopt : statics.number(scalar))
+    return builder.constant(*number);
+  const TypePtr type = c10::FloatType::get();
+  if (*scalar->type() == *type) return scalar;
+  Node* node = scalar->node();
+  const auto operand = [&](size_t i) { return insertFloat(builder, node->input(i), statics); };
+  const auto isPrivate = [&](Value* input) {
+    return !isTensor(input) || statics.number(input) || soleUser(input);
+  };
+  if (isTensor(scalar) && std::ranges::all_of(node->inputs(), isPrivate)) {
+    Value* dtype = is(node, "aten::to") ? argument(node, "dtype") : nullptr;
+    if (isAnyOf(node, {"aten::detach", "prim::NumToTensor"}) ||
+        (dtype && statics.number(dtype) == static_cast<int>(at::kFloat)))
+      return operand(0);
+    if (is(node, "aten::sqrt")) return builder.call("aten::sqrt", {operand(0)}, type);
+    if (is(node, "aten::mul")) return builder.call("aten::mul", {operand(0), operand(1)}, type);
+  }
+  return builder.call("aten::Float", {scalar}, type);
+}
+
 }  // namespace
 
 std::optional<AttentionPattern> matchAttention(Node* last, StaticValues& statics, Shapes* shapes) {
@@ -143,13 +166,8 @@ bool isScaling(Node* node, StaticValues& statics, Shapes* shapes) {
 Value* insertScale(Builder& builder, std::span<Node* const> scalings, StaticValues& statics) {
   Value* scale = builder.constant(1.0);
   for (Node* step : scalings) {
-    Value* factor = step->input(1);
-    if (const auto number = statics.isLate(factor) ? std::nullopt : statics.number(factor)) {
-      factor = builder.constant(*number);
-    } else if (isTensor(factor)) {
-      factor = builder.call("aten::Float", {factor}, c10::FloatType::get());
-    }
-    scale = builder.call(functionalName(step), {scale, factor}, c10::FloatType::get());
+    scale = builder.call(functionalName(step), {scale, insertFloat(builder, step->input(1), statics)},
+                         c10::FloatType::get());
   }
   return scale;
 }

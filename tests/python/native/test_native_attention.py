@@ -25,7 +25,7 @@ MIXES = {
 s = s.view(-1, 2, 2, n, n) + self.bias[None, :, None, :n, :n].flip(-1)
 y = s.view(-1, 2, n, n).softmax(-1) @ v""",
     "heads in the batch": """q, k, v = [t.reshape(b * 2, n, 16) for t in (q, k, v)]
-s = torch.bmm(q, k.transpose(1, 2) / 4)
+s = torch.bmm(q, k.transpose(1, 2) / (torch.as_tensor(k.size(0)).float() * 3).sqrt())
 s = s.view(-1, 2, s.size(-2), s.size(-1)).masked_fill(self.bias[0, :n, :n] > 1, -1e9).softmax(-1)
 y = torch.bmm(s.view(-1, s.size(-2), s.size(-1)), v).view(b, 2, n, 16)""",
 }

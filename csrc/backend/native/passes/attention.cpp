@@ -133,7 +133,7 @@ void splitSummedMask(AttentionOp& op, NativeGraph& graph) {
 // Returns the op's result in the shape that the model expects.
 Value* takeSpelledOperands(AttentionOp& op, const FoundAttention& found, NativeGraph& graph) {
   const std::vector<Node*>& steps = found.pattern->steps;
-  const ScoreShapes scores(*found.pattern, graph);
+  const ScoreShapes scores(*found.pattern, found.query, found.key, found.transposesKey ? -1 : -2, graph);
   Builder builder = Builder::before(op.node), after = Builder::after(op.node);
   op.input = scores.regroupMatrices(op.input, steps.back(), builder);
   op.key = scores.regroupMatrices(op.key, steps.back(), builder);

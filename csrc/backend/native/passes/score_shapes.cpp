@@ -6,8 +6,8 @@ namespace jitquant::native {
 namespace {
 
 constexpr const char* kStandIn = R"(
-def f(zero: Tensor, q: Tensor, kt: Tensor) -> Tensor:
-    return zero.expand(torch._infer_size(q.size()[:-1] + [1], kt.size()[:-2] + [1, kt.size(-1)]))
+def f(zero: Tensor, q: Tensor, k: Tensor, key_dim: int) -> Tensor:
+    return zero.expand(torch._infer_size(q.size()[:-1] + [1], k.size()[:-2] + [1, k.size(key_dim)]))
 )";
 
 constexpr const char* kBroadcastStandIn = R"(
@@ -30,7 +30,9 @@ std::vector<Use> sizeUses(Node* step) {
 
 }  // namespace
 
-ScoreShapes::ScoreShapes(const AttentionPattern& pattern, NativeGraph& graph) : last_(pattern.steps.front()) {
+ScoreShapes::ScoreShapes(const AttentionPattern& pattern, Value* query, Value* key, int64_t keyDim,
+                         NativeGraph& graph)
+    : last_(pattern.steps.front()) {
   const auto steps = pattern.steps | std::views::drop(1) | std::views::reverse;
   if (pattern.regroupings.empty() &&
       std::ranges::all_of(steps, [](Node* step) { return sizeUses(step).empty(); }))
@@ -43,7 +45,7 @@ ScoreShapes::ScoreShapes(const AttentionPattern& pattern, NativeGraph& graph) : 
   for (Node* step : steps) {
     Builder builder = Builder::before(step);
     if (!stage.standIn) {
-      stage.standIn = builder.script(kStandIn, {at::zeros({}), pattern.query(), pattern.transposedKey()});
+      stage.standIn = builder.script(kStandIn, {at::zeros({}), query, key, keyDim});
       mostDims = graph.infoOf(step->output()).rank.value_or(0);
     } else if (terms.contains(step)) {
       stage.standIn = builder.script(kBroadcastStandIn, {stage.standIn, terms.at(step)});

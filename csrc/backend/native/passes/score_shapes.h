@@ -14,8 +14,9 @@ namespace jitquant::native {
 
 class ScoreShapes {
  public:
-  // Inserts the stand-ins, if any are needed, and points the readers of sizes at them.
-  ScoreShapes(const AttentionPattern& pattern, NativeGraph& graph);
+  // Inserts the stand-ins, if any are needed, and points the readers of sizes at them. `query` and `key` are
+  // those before any scaling, which would else run just for its sizes. `keyDim` counts the keys.
+  ScoreShapes(const AttentionPattern& pattern, Value* query, Value* key, int64_t keyDim, NativeGraph& graph);
 
   // A query, key or value that `step` reads, with the op's batch dimensions.
   Value* regroupMatrices(Value* matrices, Node* step, Builder& builder) const;
