@@ -13,7 +13,7 @@ class SquareDepthwiseKernel {
  public:
   static bool takes(const ConvParams& params) {
     const auto& [depth, height, width] = params.axes;
-    return params.input.qparams.scales && params.channels >= kStrip &&
+    return params.input.qparams.scales && params.channels >= kBlockChannels &&
            params.paddingMode == PaddingMode::Zeros && depth.taps == 1 && height.taps == width.taps &&
            width.dilation == 1 && slideFor<kOutputs>(width);
   }
@@ -21,15 +21,17 @@ class SquareDepthwiseKernel {
   SquareDepthwiseKernel(const ConvParams& params, int64_t, Workspace& workspace)
       : params_(params),
         size_(params.axes[2].taps),
-        strips_(params.channels / kStrip),
+        channelBlocks_(params.channels / kBlockChannels),
         bandLines_(bandLinesOf(params)),
         bands_(ceilDiv(params.axes[1].outputs, bandLines_)),
         zeroLine_(workspace.take<uint8_t>(params.axes[2].inputs * params.input.stride)),
         accumulators_(workspace.take<Cells>(kEpilogueRows + params.axes[2].outputs + kOutputs)),
         epilogue_(params.epilogue, TileType::Int32, workspace) {}
 
-  int64_t tasks() const { return params_.images * params_.axes[0].outputs * bands_ * strips_; }
-  int64_t work() const { return outputPixelsOf(params_) * strips_ * 2 * (size_ * ceilDiv(size_, 4) + 5); }
+  int64_t tasks() const { return params_.images * params_.axes[0].outputs * bands_ * channelBlocks_; }
+  int64_t work() const {
+    return outputPixelsOf(params_) * channelBlocks_ * 2 * (size_ * ceilDiv(size_, 4) + 5);
+  }
 
   void run(Range tasks) {
     const auto& [depth, height, width] = params_.axes;
@@ -38,28 +40,30 @@ class SquareDepthwiseKernel {
     const bool isShorter = roundUp(width.outputs, kOutputs - 1) < roundUp(width.outputs, kOutputs);
     slide_ = isShorter ? slideFor<kOutputs - 1>(width) : slideFor<kOutputs>(width);
     for (int64_t task = tasks.begin; task < tasks.end;) {
-      const int64_t band = task / strips_, plane = band / bands_;
+      const int64_t band = task / channelBlocks_, plane = band / bands_;
       const Band at{plane / depth.outputs, plane % depth.outputs, band % bands_ * bandLines_};
-      for (int64_t strip = task % strips_; strip < strips_ && task < tasks.end; ++strip, ++task) {
-        runStrip(at, strip * kStrip);
-        // The last channels overlap the strip before them, so that no load passes a pixel's end.
-        if (strip == strips_ - 1 && params_.channels % kStrip != 0) runStrip(at, params_.channels - kStrip);
+      for (int64_t block = task % channelBlocks_; block < channelBlocks_ && task < tasks.end;
+           ++block, ++task) {
+        runChannels(at, block * kBlockChannels);
+        // The last channels overlap the block before them, so that no load passes a pixel's end.
+        if (block == channelBlocks_ - 1 && params_.channels % kBlockChannels != 0)
+          runChannels(at, params_.channels - kBlockChannels);
       }
     }
   }
 
  private:
   static constexpr int kOutputs = kRegisters / 4, kMaxSize = 7;
-  static constexpr int64_t kStrip = 2 * kLanes, kEpilogueRows = 64;
+  static constexpr int64_t kBlockChannels = 2 * kLanes, kEpilogueRows = 64;
 
-  // For each channel of a strip, a word with its bytes of four lines.
+  // For each channel of a block, a word with its bytes of four lines.
   using Cells = Ints[2];
 
   struct Band {
     int64_t image, z, y;
   };
 
-  // One line of outputs, for one strip.
+  // One line of outputs, for one block of channels.
   struct Line {
     Cells weights[2][kMaxSize], zeros;
     RequantizedRows requantized;  // without an output, the accumulators are stored
@@ -126,7 +130,7 @@ class SquareDepthwiseKernel {
     return axis.taps == 7 && axis.stride == 1 ? slide<7, 1, Outputs> : nullptr;
   }
 
-  // Neighbouring strips share their cache lines, so those of a band should stay in L1.
+  // Neighbouring blocks of channels share their cache lines, so those of a band should stay in L1.
   static int64_t bandLinesOf(const ConvParams& params) {
     const auto& [depth, height, width] = params.axes;
     const int64_t fitting =
@@ -135,7 +139,7 @@ class SquareDepthwiseKernel {
   }
 
   void interleaveWeights(int64_t channel, Line& line) const {
-    static constexpr uint8_t kNoWeights[kStrip] = {};
+    static constexpr uint8_t kNoWeights[kBlockChannels] = {};
     const int64_t channels = params_.channels;
     for (int64_t ky = 0; ky < size_; ky += 4) {
       for (int64_t kx = 0; kx < size_; ++kx) {
@@ -152,9 +156,9 @@ class SquareDepthwiseKernel {
     for (Ints& cell : line.zeros) cell = forDot(cell);
   }
 
-  void runStrip(const Band& band, int64_t channel) {
+  void runChannels(const Band& band, int64_t channel) {
     const auto& [depth, height, width] = params_.axes;
-    epilogue_.select(channel, kStrip, [&](int64_t first, int64_t lanes) {
+    epilogue_.select(channel, kBlockChannels, [&](int64_t first, int64_t lanes) {
       return staticScaling(params_.weights, first, lanes, kActivationOffset);
     });
     int64_t outputRow = outputRowOf(params_, band.image, band.z, band.y, 0), pending = 0;
@@ -181,7 +185,7 @@ class SquareDepthwiseKernel {
   }
 
   const ConvParams& params_;
-  const int64_t size_, strips_, bandLines_, bands_;
+  const int64_t size_, channelBlocks_, bandLines_, bands_;
   uint8_t* zeroLine_;
   Cells* accumulators_;
   Slide slide_ = nullptr;

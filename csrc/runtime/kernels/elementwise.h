@@ -22,7 +22,7 @@ class ElementwiseKernel {
   int64_t work() const { return params_.images * params_.pixels * params_.channels / kLanes * 12; }
 
   void run(Range tasks) {
-    const bool hasOneStrip = params_.channels <= kEpilogueWidth, packsPlanes = canPackPlanes();
+    const bool hasOneBlock = params_.channels <= kEpilogueWidth, packsPlanes = canPackPlanes();
     for (int64_t task = tasks.begin, selected = -1; task < tasks.end; ++task) {
       const int64_t image = task / chunks_, pixel = task % chunks_ * chunkRows_;
       const int64_t rows = min(chunkRows_, params_.pixels - pixel), first = image * params_.pixels + pixel;
@@ -32,7 +32,7 @@ class ElementwiseKernel {
       }
       for (int64_t channel = 0; channel < params_.channels; channel += kEpilogueWidth) {
         const int64_t width = min(kEpilogueWidth, params_.channels - channel);
-        if (!hasOneStrip || selected != image) select(selected = image, channel, width);
+        if (!hasOneBlock || selected != image) select(selected = image, channel, width);
         if (input_.channelStride != 1) {
           loadValues(input_, {first, rows, channel, width, kEpilogueVectors}, gathered_);
           epilogue_.run({gathered_, kEpilogueVectors * kVectorBytes, rows, first});
@@ -42,7 +42,7 @@ class ElementwiseKernel {
           const EvenRows even = evenRowsAt(input_, first + done, rows - done);
           const uint8_t* elements = addressOf(input_, first + done, channel);
           const int64_t stride = even.stride * elementBytesOf(input_.qparams);
-          if (!hasOneStrip) prefetch(elements + rows * stride, stride, even.count);
+          if (!hasOneBlock) prefetch(elements + rows * stride, stride, even.count);
           epilogue_.run({elements, stride, even.count, first + done});
           done += even.count;
         }

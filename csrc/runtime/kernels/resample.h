@@ -17,12 +17,12 @@ class ResampleKernel {
   ResampleKernel(const ResampleParams& params, int64_t, Workspace& workspace)
       : params_(params),
         pixels_(params.images * params.axes[0].outputs * params.axes[1].outputs * params.axes[2].outputs),
-        strips_(ceilDiv(params.channels, kEpilogueWidth)),
+        channelBlocks_(ceilDiv(params.channels, kEpilogueWidth)),
         values_(workspace.take<Floats>(kChunkRows * kEpilogueVectors)),
         lines_(workspace.take<Line>(maxTapsOf(params.axes[0]) * maxTapsOf(params.axes[1]))),
         epilogue_(params.epilogue, TileType::Float, workspace) {}
 
-  int64_t tasks() const { return ceilDiv(pixels_, kChunkRows) * strips_; }
+  int64_t tasks() const { return ceilDiv(pixels_, kChunkRows) * channelBlocks_; }
 
   int64_t work() const {
     int64_t work = 3 * params_.images * ceilDiv(params_.channels, kLanes);
@@ -33,8 +33,8 @@ class ResampleKernel {
   void run(Range tasks) {
     const bool picks = onlyPicksValues();
     for (int64_t task = tasks.begin; task < tasks.end; ++task) {
-      const int64_t first = task / strips_ * kChunkRows, rows = min(kChunkRows, pixels_ - first),
-                    channel = task % strips_ * kEpilogueWidth,
+      const int64_t first = task / channelBlocks_ * kChunkRows, rows = min(kChunkRows, pixels_ - first),
+                    channel = task % channelBlocks_ * kEpilogueWidth,
                     width = min(kEpilogueWidth, params_.channels - channel);
       forOutputLines(first, rows, [&](const Piece& piece) {
         if (picks) return pickValues(piece, first + piece.row, channel, width);
@@ -173,7 +173,7 @@ class ResampleKernel {
   }
 
   const ResampleParams& params_;
-  const int64_t pixels_, strips_;
+  const int64_t pixels_, channelBlocks_;
   Floats* values_;
   Line* lines_;
   EpilogueKernel epilogue_;

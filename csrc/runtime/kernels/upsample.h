@@ -22,11 +22,11 @@ class UpsampleKernel {
         pieceColumns_(isPlane_ ? kPieceVectors * kLanes : kPieceVectors / kEpilogueVectors),
         pieces_(ceilDiv(params.axes[2].outputs, pieceColumns_)),
         bands_(ceilDiv(params.axes[1].outputs, kBandLines)),
-        strips_(ceilDiv(params.channels, kEpilogueWidth)),
+        channelBlocks_(ceilDiv(params.channels, kEpilogueWidth)),
         lines_(workspace.take<Floats>((kSlots + 1) * kPieceVectors)),
         epilogue_(params.epilogue, TileType::Float, workspace) {}
 
-  int64_t tasks() const { return params_.images * bands_ * pieces_ * strips_; }
+  int64_t tasks() const { return params_.images * bands_ * pieces_ * channelBlocks_; }
   int64_t work() const {
     return params_.images * params_.axes[1].outputs * params_.axes[2].outputs * params_.channels / 2;
   }
@@ -34,8 +34,9 @@ class UpsampleKernel {
   void run(Range tasks) {
     const auto& [depth, height, width] = params_.axes;
     for (int64_t task = tasks.begin; task < tasks.end; ++task) {
-      const int64_t band = task / strips_ / pieces_, x = task / strips_ % pieces_ * pieceColumns_,
-                    channel = task % strips_ * kEpilogueWidth;
+      const int64_t band = task / channelBlocks_ / pieces_,
+                    x = task / channelBlocks_ % pieces_ * pieceColumns_,
+                    channel = task % channelBlocks_ * kEpilogueWidth;
       const Piece piece{band / bands_, x, min(pieceColumns_, width.outputs - x), channel,
                         min(kEpilogueWidth, params_.channels - channel)};
       epilogue_.select(channel, piece.width, [](int64_t, int64_t) { return Scaling(); });
@@ -141,7 +142,7 @@ class UpsampleKernel {
 
   const ResampleParams& params_;
   const bool isPlane_;
-  const int64_t pieceColumns_, pieces_, bands_, strips_;
+  const int64_t pieceColumns_, pieces_, bands_, channelBlocks_;
   Floats* lines_;  // the slots, and then the blend
   int64_t lineInSlot_[kSlots] = {};
   EpilogueKernel epilogue_;
