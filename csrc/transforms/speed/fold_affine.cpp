@@ -120,7 +120,7 @@ class FoldFinder {
       if (!node || node->outputs().size() != 1 || aliasing_.isPinned(node->output())) break;
       isMeasured |= !soleUser(value);
       if (onlyMovesElements(node, statics_)) {
-        dim = dim ? dimAfterMove(node, *dim, shapes_) : std::nullopt;
+        if (dim) dim = dimAfterMove(node, *dim, shapes_);
         isMoved |= !hasFamily(node, Family::Dropout);
         isTransposed |= isAnyOf(node, {"aten::transpose", "aten::permute"});
         value = node->output();

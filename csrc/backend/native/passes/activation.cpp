@@ -125,12 +125,13 @@ class SampledFormula {
 Match<FoundActivation> matchActivation(const EpilogueOp& op, NativeGraph& graph) {
   Value* value = op.output();
   Node* reader = soleDataUser(value);
-  const auto bounds = reader ? boundsOf(reader, graph.statics) : std::nullopt;
   if (!op.activation.isNone() || op.combine > runtime::Combine::AddBefore || !op.program.empty() ||
       graph.aliasing.isPinned(value))
     return {};
-  if (bounds && bounds->low <= bounds->high)
-    return FoundActivation{{runtime::Activation::Clamp, bounds->low, bounds->high}, {reader}};
+  if (reader) {
+    if (const auto bounds = boundsOf(reader, graph.statics); bounds && bounds->low <= bounds->high)
+      return FoundActivation{{runtime::Activation::Clamp, bounds->low, bounds->high}, {reader}};
+  }
   if (const auto slope = reader && functionalName(reader) == "aten::leaky_relu"
                              ? graph.number(reader->input(1))
                              : std::nullopt)
