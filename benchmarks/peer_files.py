@@ -107,6 +107,11 @@ def onnx_runtime_file(name, batch, folder):
     return source if name == "silero" else cached(f"{name}x{batch}.ort-{version('onnxruntime')}.onnx", write)
 
 
+def input_names(model):
+    """An input of OpenVINO's also gets the names of the ONNX nodes that it folds away, which are paths."""
+    return [min(port.get_names(), key=lambda name: "/" in name) for port in model.inputs]
+
+
 def openvino_file(name, batch, folder):
     import nncf
     import openvino
@@ -114,7 +119,7 @@ def openvino_file(name, batch, folder):
     def write(path):
         nncf.disable_logging()
         model = openvino.convert_model(source)
-        names = [port.any_name for port in model.inputs]
+        names = input_names(model)
         feeds = [{key: given[key] for key in names} for given in calibration_feeds(name, batch)]
         has_attention = zoo.ZOO[name].mode == "dynamic" and name not in ("lstm", "dlrm")
         options = (
@@ -152,9 +157,7 @@ def in_openvino(path, threads, **settings):
     settings |= {"INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
     model = openvino.Core().compile_model(path, "CPU", settings)
     request = model.create_infer_request()
-    return [port.any_name for port in model.inputs], lambda given: request.infer(
-        given, share_inputs=True
-    ).to_tuple()
+    return input_names(model), lambda given: request.infer(given, share_inputs=True).to_tuple()
 
 
 class PeerModel:
