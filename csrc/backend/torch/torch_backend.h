@@ -13,7 +13,7 @@ struct WeightLimits {
   bool oneScale = false;   // per tensor, not per output channel
 };
 
-class TorchBackend final : public Backend {
+class TorchBackend : public Backend {
  public:
   // The engine whose limits apply. Weights are packed again when a file is loaded, for the one then in force.
   explicit TorchBackend(at::QEngine engine) : engine_(engine) {}
