@@ -14,7 +14,7 @@ from torch.jit import ScriptModule
 from torch.utils._pytree import tree_leaves_with_path
 
 _OPAQUE_CALLS = ("prim::CallMethod", "prim::CallFunction", "prim::PythonOp", "prim::fork", "prim::awaitable")
-_REPORT = "_jitquant_report"  # it is long, and no method touches it
+_RECORDS = ("_jitquant_report", "_jitquant_origins")  # they are long, and no method touches them
 _schema = functools.cache(torch._C.parse_schema)
 _Module = TypeVar("_Module", bound=nn.Module)
 
@@ -68,7 +68,7 @@ def _slots(module: nn.Module) -> list[tuple[Attribute, Any]] | None:
     if not isinstance(module, ScriptModule):
         return None
     try:
-        slots = (slot for slot in attributes(module._c) if slot.name != _REPORT)
+        slots = (slot for slot in attributes(module._c) if slot.name not in _RECORDS)
         return [(slot, slot.owner.getattr(slot.name)) for slot in slots]
     except RuntimeError:  # an object of a loaded script class
         return None
