@@ -61,6 +61,11 @@ class Reading:
                 raise QuantizationError(f"there are flags for {decoder.noun}, but the inputs have none")
         return [file for files, _ in found for file in files]
 
+    def file_of_each_input(self, path: Path) -> list[Path]:
+        """A WAV file is listed once for each window, and a file of arrays once, whatever it holds."""
+        files, decoder = self.find(path)
+        return [file for file in files for _ in range(decoder.count(file))] if decoder else files
+
 
 def decoded_batches(
     decoder: Decoder, files: Sequence[Path], size: int

@@ -1,5 +1,6 @@
-"""Images and WAV files as inputs, and their subfolders as labels."""
+"""WAV files and folders of images as inputs, and their subfolders as labels."""
 
+import tracemalloc
 import wave
 from pathlib import Path
 
@@ -12,78 +13,17 @@ from PIL import Image
 from torch import Tensor, nn
 
 from jitquant import QuantizationError
-from jitquant.cli._images import PRESETS, ImageDecoder
+from jitquant.cli._reading import Reading
 from jitquant.cli._sounds import SoundDecoder
 
 COMPARE = ("compare", "model.pt", "model.pt", "--json", "--inputs")
 QUANTIZE = ("quantize", "model.pt", "-o", "out.pt", "--inputs")
 PLAIN = ("--mean", "0,0,0", "--std", "1,1,1")
-PIXELS = np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype="uint8")
-PHOTO, GREY = Image.fromarray(PIXELS), PIXELS[..., 0]
 SOUND = np.random.default_rng(0).integers(-(2**15), 2**15, 100, dtype="int16")
 
 
-def pixels_of(image, name="a.png", **options):
-    """What a model gets of the saved image, as bytes in Pillow's order."""
-    image.save(name, **options)
-    read = ImageDecoder(None, None, (0, 0, 0), (1 / 255,) * 3).read(Path(name))
-    return read[0].permute(1, 2, 0).round().numpy()
-
-
-@pytest.mark.parametrize("name", ["a.png", "a.bmp", "a.tiff", "a.ppm", "a.webp"])
-def test_formats(name):
-    assert np.array_equal(pixels_of(PHOTO, name, lossless=True), PIXELS)
-
-
-def test_a_photo_taken_sideways():
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    assert np.array_equal(pixels_of(PHOTO, "a.jpg", exif=exif), np.rot90(pixels_of(PHOTO, "b.jpg"), -1))
-
-
-@pytest.mark.parametrize(
-    ("image", "want"),
-    [
-        (Image.fromarray(GREY), np.dstack([GREY] * 3)),
-        (Image.fromarray(GREY.astype("uint16") * 257), np.dstack([GREY] * 3)),
-        (PHOTO.quantize(), PIXELS),
-        (PHOTO.convert("RGBA"), PIXELS),
-        (PHOTO.convert("CMYK"), PIXELS),
-        (Image.new("LA", (8, 6), (0, 51)), np.full((6, 8, 3), 204)),
-    ],
-    ids=["grey", "16 bits", "palette", "alpha", "CMYK", "translucent"],
-)
-def test_modes(image, want):
-    assert np.array_equal(pixels_of(image, "a.tiff" if image.mode == "CMYK" else "a.png"), want)
-
-
-def test_a_transparent_colour_of_a_palette_is_white():
-    assert (pixels_of(Image.new("P", (2, 2)), "a.gif", transparency=0) == 255).all()
-
-
-def test_the_imagenet_preset():
-    pixels = np.random.default_rng(0).integers(256, size=(300, 451, 3), dtype="uint8")
-    Image.fromarray(pixels).save("a.bmp")
-    whole = torch.tensor(pixels).permute(2, 0, 1)[None] / 255
-    resized = nn.functional.interpolate(whole, (256, 384), mode="bilinear", antialias=True)
-    mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
-    want = (resized[..., 16:240, 80:304] - mean) / std
-    torch.testing.assert_close(PRESETS["imagenet"].read(Path("a.bmp")), want, atol=0.02, rtol=0)
-
-
-@pytest.mark.parametrize(
-    ("write", "cause"),
-    [
-        (lambda path: path.write_text("<html>Not found</html>"), "is not an image"),
-        (lambda path: PHOTO.save(path) or path.write_bytes(path.read_bytes()[:100]), "truncated"),
-        (lambda path: PHOTO.convert("F").save(path, "TIFF"), "no known range"),
-        (PHOTO.save, "is 6x8, too small to crop to 7x7"),
-    ],
-)
-def test_bad_images(write, cause):
-    write(Path("a.png"))
-    with pytest.raises(QuantizationError, match=rf"a\.png.*{cause}"):
-        ImageDecoder(None, (7,), (0,), (1,)).read(Path("a.png"))
+def windows(path, window=None):
+    return torch.stack(list(SoundDecoder(8000, window).read(Path(path))))
 
 
 @pytest.mark.parametrize(
@@ -92,7 +32,7 @@ def test_bad_images(write, cause):
 )
 def test_wav_encodings(container, subtype, channels):
     soundfile.write("a.wav", np.tile(SOUND[:, None] / 2**15, channels), 8000, subtype, format=container)
-    assert np.array_equal(SoundDecoder(8000, None).read(Path("a.wav")), SOUND[None] / 2**15)
+    assert np.array_equal(windows("a.wav"), SOUND[None] / 2**15)
 
 
 def write_wav(name, samples=SOUND):
@@ -105,15 +45,32 @@ def write_wav(name, samples=SOUND):
 
 def test_windows_leave_out_the_rest_and_pad_a_short_file():
     path = write_wav("a.wav")
-    assert np.array_equal(SoundDecoder(8000, 40).read(path) * 2**15, SOUND[:80].reshape(2, 40))
-    assert np.array_equal(SoundDecoder(8000, 120).read(path) * 2**15, [[*SOUND, *[0] * 20]])
+    assert np.array_equal(windows(path, 40) * 2**15, SOUND[:80].reshape(2, 40))
+    assert np.array_equal(windows(path, 120) * 2**15, [[*SOUND, *[0] * 20]])
+
+
+def test_a_long_wav_file_is_read_window_by_window():
+    samples = np.tile(SOUND, 20_000)
+    path = write_wav("a.wav", samples)
+    tracemalloc.start()
+    first = next(SoundDecoder(8000, 100).read(path))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert np.array_equal(first * 2**15, SOUND) and peak < samples.nbytes / 10
+    assert np.array_equal(windows(path)[0] * 2**15, samples)
+
+
+def test_a_wav_file_is_listed_for_each_of_its_windows():
+    long, short = write_wav("clips/a.wav"), write_wav("clips/b.wav", SOUND[:10])
+    reading = Reading(decoders=(SoundDecoder(8000, 40),))
+    assert reading.file_of_each_input(Path("clips")) == [long, long, short]
 
 
 def test_bad_wav_files():
     Path("text.wav").write_text("RIFF")
     for path, cause in ((write_wav("empty.wav", SOUND[:0]), "no sound"), (Path("text.wav"), "not a valid")):
         with pytest.raises(QuantizationError, match=f"{path} .*{cause}"):
-            SoundDecoder(8000, None).read(path)
+            windows(path)
 
 
 class Listener(nn.Module):
