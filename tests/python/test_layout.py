@@ -28,15 +28,28 @@ FOLDERS = [
     "backend",
     "quant",
     "backend/torch",
+    "backend/xnnpack",
     "backend/native/graph",
     "backend/native/passes",
     "backend/native",
     "compat",
+    "profiling",
     "pipeline",
     "ondevice",
     ".",
 ]
-PACKAGES = ["_base", "_backend", "_reports", "_files", "_judging", "_quantizing", "fx", "_export", "cli"]
+PACKAGES = [
+    "_base",
+    "_backend",
+    "_reports",
+    "_files",
+    "_judging",
+    "_quantizing",
+    "_profiling",
+    "fx",
+    "_export",
+    "cli",
+]
 TORCH_KERNELS = re.compile(
     r"quantized::|aten::quantized_|QEngine|qnnpack|fbgemm|onednn|backends\.quantized", re.I
 )
