@@ -64,7 +64,7 @@ def quantize(
     validation: Iterable[Any] | None = None,
     min_agreement: float | None = None,
     max_seconds: float | None = None,
-    backend: Literal["torch", "native"] = "torch",
+    backend: Literal["torch", "native", "xnnpack"] = "torch",
     weight_bits: int = 8,
     cache_in_place: bool = False,
 ) -> Result:
@@ -126,9 +126,9 @@ def quantize(
     )
 
 
-def preview(model: ScriptModule) -> list[Layer]:
+def preview(model: ScriptModule, backend_name: str = "torch") -> list[Layer]:
     """What `quantize` would do, given inputs that reach every layer."""
-    with quietly(), Backend().in_use() as backend:
+    with quietly(), Backend(backend_name).in_use() as backend:
         prepared = core.prepare_tuned(unwrap(model), MODES["auto"], {}, [], True, backend)
         return layers_from(core.preview(prepared, backend))
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from jitquant._base.errors import QuantizationError
 from jitquant._reports import text
+from jitquant._reports.delegation import Delegation
 from jitquant._reports.recipe import check_format, make_recipe
 
 _FORMAT, _VERSION = "jitquant-report", 1
@@ -87,6 +88,7 @@ class Report:
     backend: str = "torch"
     isa: str = ""  # the instruction set that the native kernels were measured on
     cache_in_place: bool = False  # whether a step appends to the buffer of the KV cache that it is given
+    delegation: Delegation | None = None  # of an ExecuTorch file
 
     @property
     def recipe(self) -> dict[str, Any]:
@@ -109,6 +111,8 @@ class Report:
                     OutputFigures(**_own_fields(OutputFigures, output)) for output in method["outputs"]
                 ]
             values["methods"] = [MethodFigures(**method) for method in methods]
+            if values.get("delegation"):
+                values["delegation"] = Delegation(**_own_fields(Delegation, values["delegation"]))
             return cls(**values)
         except QuantizationError:
             raise

@@ -96,6 +96,8 @@ def headline(report: Report) -> str:
 
 
 def kernels_of(report: Report) -> str:
+    if report.delegation:
+        return "ExecuTorch's XNNPACK delegate"
     if report.backend == "native":
         return f"the native backend, which runs on {report.isa} here"
     return f"the {report.engine} engine"
@@ -105,6 +107,8 @@ def remarks(report: Report) -> list[str]:
     lines = []
     if report.measured_on:
         lines.append(f"Measured on {report.measured_on}. CPU: {report.cpu}. Threads: {report.threads}.")
+    if report.delegation:
+        lines.append(str(report.delegation))
     if report.depends_on_batch:
         lines.append("A row's result depends a little on the rest of its batch, through the dynamic layers.")
     if report.cache_in_place:

@@ -131,8 +131,8 @@ def quantize(
         typer.Option(
             "--format",
             metavar="FORMAT",
-            help="torchscript, mobile (.ptl), exported (.pt2), onnx (.onnx), or ondevice for a float mobile "
-            "file that quantizes itself on the device. By default, from the suffix of OUT.",
+            help="torchscript, mobile (.ptl), exported (.pt2), onnx (.onnx), executorch (.pte), or ondevice "
+            "for a float mobile file that quantizes itself on the device. By default, from the suffix of OUT.",
         ),
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace files that exist.")] = False,
