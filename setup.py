@@ -24,7 +24,7 @@ TORCH_RANGE = f"torch>={OLDEST[0]}.{OLDEST[1]},<{NEWEST[0]}.{NEWEST[1] + 1}"
 DEPENDENCIES = [
     "jinja2>=3.1",
     "numpy>=1.24",
-    "pillow>=11",
+    "pillow>=11.3",
     "rich>=13.8",
     "safetensors>=0.4.3",
     "soundfile>=0.12",
