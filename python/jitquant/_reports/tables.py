@@ -28,7 +28,7 @@ def as_text(report: Report) -> str:
         (METHOD_COLUMNS, method_rows(report)),
         (SUMMARY_COLUMNS, summary_rows(report)),
     ]
-    parts = [_align([columns, *rows]) for columns, rows in tables if rows]
+    parts = [align([columns, *rows]) for columns, rows in tables if rows]
     parts.append("\n".join(map(text.printable, [headline(report), *remarks(report)])))
     return "\n\n".join(parts + [f"Warning: {text.printable(warning)}" for warning in report.warnings])
 
@@ -146,7 +146,7 @@ def _worst_outputs(method: MethodFigures) -> list[Row]:
     return rows + [(f"and {rest} more of {method.name}", "", "", "", "")] * (rest > 0)
 
 
-def _align(rows: Sequence[Sequence[str]]) -> str:
+def align(rows: Sequence[Sequence[str]]) -> str:
     cells = [[text.printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

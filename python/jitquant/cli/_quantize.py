@@ -132,7 +132,8 @@ def quantize(
             "--format",
             metavar="FORMAT",
             help="torchscript, mobile (.ptl), exported (.pt2), onnx (.onnx), executorch (.pte), or ondevice "
-            "for a float mobile file that quantizes itself on the device. By default, from the suffix of OUT.",
+            "for a float mobile file that quantizes itself on the device. By default, from the "
+            "suffix of OUT.",
         ),
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace files that exist.")] = False,
