@@ -11,6 +11,7 @@ from torch.ao.quantization import observer, qconfig
 from torch.jit import ScriptModule
 
 from jitquant._backend.choice import Backend
+from jitquant._backend.oldest_torch import why_newer_torch_is_needed
 from jitquant._base.errors import QuantizationError
 from jitquant._base.extension import core
 from jitquant._base.modules import MODES, unwrap, wrap
@@ -44,6 +45,8 @@ def prepare(
     qconfigs = observer_pairs(_default_qconfigs(wrap(module)) if qconfig_dict is None else qconfig_dict)
     with Backend(backend).in_use() as kernels:
         prepared = core.prepare_on_device(module, qconfigs, methods, MODES[mode], kernels)
+    if reason := why_newer_torch_is_needed(module, prepared):
+        warnings.warn(reason, stacklevel=2)
     if example_inputs is not None:
         _bundle(
             prepared, methods[0], example_inputs if isinstance(example_inputs, list) else [example_inputs]
