@@ -63,7 +63,8 @@ def decode_image(path: Path, min_side: int | None) -> ImageFile:
         raise QuantizationError(f"{path} has {TOO_MANY_PIXELS}: scale it down") from None
     except UnidentifiedImageError:
         raise QuantizationError(
-            f"{path} is not an image that Pillow can read as any of {', '.join(_FORMATS)}"
+            f"{path} is not an image in any of {', '.join(_FORMATS)}, or has a header, tags or a kind of "
+            "pixel that Pillow cannot read"
         ) from None
     except Exception as error:  # each decoder has its own types for a malformed file
         raise QuantizationError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
@@ -79,7 +80,10 @@ def _decode(file: BinaryIO, min_side: int | None) -> tuple[ImageFile, bool]:
         raise ValueError(f"{flaw}; convert it to a plain PNG, or save tensors")
     size = image.size
     draft = image.draft(None, (min_side, min_side)) if min_side else None
-    image.load()
+    try:
+        image.load()
+    except OSError as error:  # libtiff's has only a number
+        raise ValueError(f"its pixel data is truncated, damaged or not supported ({error})") from None
     reduction = round(size[0] / draft[1][2]) if draft else 1
     orientation = _orientation(image)
     decoded = ImageFile(image, size if draft else image.size, reduction, orientation or 1, _levels(image))

@@ -128,8 +128,8 @@ def _resample(file: ImageFile, rows: _Span, columns: _Span, channels: int) -> ND
     """Resizes only what the crop keeps, in bands of rows, so that no step copies the whole image."""
     width, height = (side / file.reduction for side in file.size)
     left, right, x0, x1 = columns.source(width)
-    pixels_per_row = max(right - left, columns.length) * max(height / rows.total, 1)
-    step = math.ceil(_BAND_PIXELS / pixels_per_row)
+    source_pixels_per_row = max(right - left, columns.length) * height / rows.total
+    step = math.ceil(_BAND_PIXELS / max(source_pixels_per_row, columns.length))
     pixels = np.empty((rows.length, columns.length, channels), np.float32)
     for row in range(0, rows.length, step):
         band = _Span(rows.start + row, min(step, rows.length - row), rows.total)

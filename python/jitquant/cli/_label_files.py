@@ -130,7 +130,7 @@ def _list_cells(path: Path, heading: list[str], rows: list[_Row]) -> Iterator[tu
     for index, row in enumerate(rows):
         values = re.sub(r"[\[\]]", " ", row.line).lstrip().rstrip(" \t,;")
         words = [word.strip('"') for word in _LIST_SEPARATOR.split(re.sub(r'"\s*(.*?)\s*"', r'"\1"', values))]
-        starts_with_heading = index == 0 and not heading and len(words) > 1 and _is_heading(words[0])
+        starts_with_heading = index == 0 and not heading and len(words) > 2 and _is_heading(words[0])
         yield from ((row.number, word) for word in words[starts_with_heading:])
     # A spreadsheet of one column saves an empty cell as a blank line.
     if all(len(row.cells) == 1 and _is_number(row.cells[0]) for row in rows):
@@ -188,7 +188,9 @@ def _is_number(cell: str) -> bool:
 
 
 def _is_heading(cell: str) -> bool:
-    return bool(re.match(r"[^\W\d]", cell)) and not _NO_VALUE.fullmatch(cell)
+    """Words, and not a missing label, or one with a remark such as "maybe 3"."""
+    has_number = any(map(_is_number, cell.split()))
+    return bool(re.match(r"[^\W\d]", cell)) and not has_number and not _NO_VALUE.fullmatch(cell)
 
 
 def _is_label_heading(cell: str) -> bool:

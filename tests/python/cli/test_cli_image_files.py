@@ -240,7 +240,7 @@ def test_kinds_of_tiff(planes, bits, tags, want):
         (1, {PHOTOMETRIC: [1], 254: [1]}, "only a preview"),
         (1, {PHOTOMETRIC: [3], 320: [*range(256)] * 3}, "palette has 8 bits"),
         (2, {PHOTOMETRIC: [1], PLANAR: [2], 338: [2]}, "separate planes"),
-        (1, {PHOTOMETRIC: [1], 273: [60000]}, "cannot read"),
+        (1, {PHOTOMETRIC: [1], 273: [60000]}, "truncated"),
     ],
 )
 def test_a_tiff_that_would_be_misread_is_refused(planes, tags, cause):

@@ -60,6 +60,7 @@ def test_lists_and_tables(content):
         ("id,label\n1,3\n2,\n3,0", "line 3 of y.csv has an empty cell"),
         ("label,id\n,1\n3,2", "line 2 of y.csv has an empty cell"),
         ("a.jpg,\nb.jpg,3", "line 1 of y.csv has an empty cell"),
+        ("maybe 3\n0\n7", "line 1 of y.csv has 'maybe'"),
         ("NA\n3", "line 1 of y.csv has 'NA'"),
         ("[null, 3]", "line 1 of y.csv has 'null'"),
         ("3\n#N/A\n0", "line 2 of y.csv has '#N/A'"),
