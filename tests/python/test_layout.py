@@ -86,11 +86,11 @@ def test_only_the_torch_backend_and_compat_name_its_kernels_and_engines():
     assert [path.relative_to(ROOT) for path in others if TORCH_KERNELS.search(path.read_text())] == []
 
 
-def test_only_the_binding_of_the_runtime_knows_torch_and_only_its_stable_abi():
+def test_only_the_bindings_of_the_runtime_know_torch_and_one_only_its_stable_abi():
     includes = {
-        (folder_of(path), header.rpartition("/")[0])
+        (path.relative_to(CORE).as_posix(), header.rpartition("/")[0])
         for path in core_files()
         for header in re.findall(r"#include <((?:torch|ATen|c10)/.*)>", path.read_text())
-        if folder_of(path).startswith("runtime")
+        if folder_of(path).startswith("runtime") and path != CORE / "runtime/binding/torch_library.cpp"
     }
-    assert includes == {("runtime/binding", "torch/csrc/stable")}
+    assert includes == {("runtime/binding/stable_abi.cpp", "torch/csrc/stable")}
