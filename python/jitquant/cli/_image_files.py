@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, TiffImagePlugin, UnidentifiedImageError
 
 from jitquant._base.errors import QuantizationError
 
@@ -27,7 +27,7 @@ _PLANAR = 2  # a PlanarConfiguration
 
 
 @dataclass(frozen=True)
-class ImageFile:
+class DecodedImage:
     """The first frame, in the mode and orientation that Pillow decoded it to."""
 
     image: Image.Image
@@ -51,7 +51,7 @@ class ImageFile:
         return (part.convert("RGB") if part.mode == "LAB" else part).convert(mode)
 
 
-def decode_image(path: Path, min_side: int | None) -> ImageFile:
+def decode_image(path: Path, min_side: int | None) -> DecodedImage:
     """A JPEG is decoded at down to an eighth of its size, if that leaves each side `min_side` pixels."""
     try:
         with path.open("rb") as file, warnings.catch_warnings(record=True) as complaints:
@@ -73,7 +73,7 @@ def decode_image(path: Path, min_side: int | None) -> ImageFile:
     return decoded
 
 
-def _decode(file: BinaryIO, min_side: int | None) -> tuple[ImageFile, bool]:
+def _decode(file: BinaryIO, min_side: int | None) -> tuple[DecodedImage, bool]:
     """Also says whether an orientation was found."""
     image = Image.open(file, formats=_FORMATS)
     if flaw := _unsupported(image):
@@ -86,7 +86,7 @@ def _decode(file: BinaryIO, min_side: int | None) -> tuple[ImageFile, bool]:
         raise ValueError(f"its pixel data is truncated, damaged or not supported ({error})") from None
     reduction = round(size[0] / draft[1][2]) if draft else 1
     orientation = _orientation(image)
-    decoded = ImageFile(image, size if draft else image.size, reduction, orientation or 1, _levels(image))
+    decoded = DecodedImage(image, size if draft else image.size, reduction, orientation or 1, _levels(image))
     return decoded, orientation is not None
 
 
@@ -113,7 +113,7 @@ def _levels(image: Image.Image) -> tuple[int, int] | None:
     return (highest, 0) if image.tag_v2[_Tag.PhotometricInterpretation] == _WHITE_IS_ZERO else (0, highest)
 
 
-def _unsupported(image: Image.Image) -> str | None:
+def _unsupported(image: ImageFile.ImageFile) -> str | None:
     if image.mode == "F":
         return "its pixels are floats, and so have no known range"
     if isinstance(image, TiffImagePlugin.TiffImageFile):

@@ -14,7 +14,7 @@ from PIL import Image
 from torch import Tensor
 
 from jitquant._base.errors import QuantizationError
-from jitquant.cli._image_files import MAX_PIXELS, TOO_MANY_PIXELS, ImageFile, decode_image
+from jitquant.cli._image_files import MAX_PIXELS, TOO_MANY_PIXELS, DecodedImage, decode_image
 
 Size = tuple[int, ...]  # one side, or height and width
 
@@ -124,7 +124,7 @@ class _Span(NamedTuple):
         return first, end, low - first, high - first
 
 
-def _resample(file: ImageFile, rows: _Span, columns: _Span, channels: int) -> NDArray[np.float32]:
+def _resample(file: DecodedImage, rows: _Span, columns: _Span, channels: int) -> NDArray[np.float32]:
     """Resizes only what the crop keeps, in bands of rows, so that no step copies the whole image."""
     width, height = (side / file.reduction for side in file.size)
     left, right, x0, x1 = columns.source(width)
