@@ -2,7 +2,9 @@
 include_guard(GLOBAL)
 
 set(JITQUANT_TORCH_DIR "" CACHE PATH "A libtorch folder, or the folder of the Python package torch")
-if(NOT JITQUANT_TORCH_DIR)
+if(NOT JITQUANT_TORCH_DIR AND CMAKE_CROSSCOMPILING)
+  message(FATAL_ERROR "To cross-compile, set JITQUANT_TORCH_DIR to a libtorch for ${CMAKE_SYSTEM_PROCESSOR}")
+elseif(NOT JITQUANT_TORCH_DIR)
   find_package(Python REQUIRED COMPONENTS Interpreter)
   execute_process(
     COMMAND ${Python_EXECUTABLE} -c
@@ -21,9 +23,29 @@ endfunction()
 jitquant_torch_library(torch_cpu_library torch_cpu)
 jitquant_torch_library(c10_library c10)
 
+# The header moved in torch 2.10.
+file(GLOB version_headers "${JITQUANT_TORCH_DIR}/include/torch/headeronly/version.h"
+     "${JITQUANT_TORCH_DIR}/include/torch/csrc/api/include/torch/version.h")
+set(version_parts "")
+foreach(header ${version_headers})
+  file(STRINGS "${header}" lines REGEX "^#define TORCH_VERSION_(MAJOR|MINOR|PATCH) ")
+  string(REGEX MATCHALL "[0-9]+" numbers "${lines}")
+  list(APPEND version_parts ${numbers})
+endforeach()
+list(JOIN version_parts . version)
+set(JITQUANT_TORCH_VERSION ${version} CACHE INTERNAL "")
+
 add_library(jitquant_libtorch INTERFACE)
 add_library(jitquant::libtorch ALIAS jitquant_libtorch)
 target_include_directories(jitquant_libtorch SYSTEM INTERFACE "${JITQUANT_TORCH_DIR}/include"
                            "${JITQUANT_TORCH_DIR}/include/torch/csrc/api/include")
 target_link_libraries(jitquant_libtorch INTERFACE "${torch_cpu_library}" "${c10_library}")
 target_compile_features(jitquant_libtorch INTERFACE cxx_std_20)
+
+# pip's torch up to 2.6, and the libtorch archives without "cxx11-abi" in their name, use libstdc++'s old ABI.
+if(CMAKE_SYSTEM_NAME STREQUAL Linux)
+  file(STRINGS "${c10_library}" tagged_symbols REGEX "^_ZN3c10.*cxx11" LIMIT_COUNT 1)
+  if(NOT tagged_symbols)
+    target_compile_definitions(jitquant_libtorch INTERFACE _GLIBCXX_USE_CXX11_ABI=0)
+  endif()
+endif()

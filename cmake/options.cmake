@@ -7,8 +7,10 @@ option(JITQUANT_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 # Without this sloppiness, ccache passes over whatever uses a precompiled header.
 find_program(JITQUANT_CCACHE ccache)
 if(JITQUANT_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  # From the checkout's root, so that the runtime's kernels are compiled once for all build folders.
+  cmake_path(GET CMAKE_CURRENT_LIST_DIR PARENT_PATH checkout)
   set(CMAKE_CXX_COMPILER_LAUNCHER ${CMAKE_COMMAND} -E env CCACHE_SLOPPINESS=pch_defines,time_macros
-      "CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}" ${JITQUANT_CCACHE})
+      "CCACHE_BASEDIR=${checkout}" ${JITQUANT_CCACHE})
 endif()
 
 function(jitquant_compile_options target)

@@ -1,5 +1,6 @@
 // Serves a native file from several threads. It links libtorch and the runtime, and nothing else of jitquant.
 // Each line of the standard input is one request: the numbers of a float tensor with the given sizes.
+#include <jitquant/runtime.h>
 #include <torch/script.h>
 
 #include <iostream>
@@ -35,6 +36,7 @@ int main(int argc, char** argv) {
     std::cerr << "usage: serve_native MODEL.pt SIZE...\n";
     return 2;
   }
+  if (jitquant_runtime_init()) return 1;  // it has said why on stderr
   torch::jit::Module model;
   std::vector<int64_t> sizes;
   try {

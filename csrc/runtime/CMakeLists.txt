@@ -47,14 +47,5 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
 endif()
 
 if(NOT JITQUANT_KERNELS_ONLY)
-  include(${CMAKE_CURRENT_LIST_DIR}/../../cmake/libtorch.cmake)
-  add_library(jitquant_runtime SHARED binding/stable_abi.cpp)
-  add_library(jitquant::runtime ALIAS jitquant_runtime)
-  jitquant_runtime_options(jitquant_runtime)
-  target_compile_definitions(jitquant_runtime PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
-  target_link_libraries(jitquant_runtime PRIVATE jitquant_kernels jitquant::libtorch)
-  # torch is loaded first, wherever it is installed.
-  set_target_properties(jitquant_runtime PROPERTIES SKIP_BUILD_RPATH ON)
-  # A program names none of its symbols, so the linker would leave it out.
-  target_link_options(jitquant_runtime INTERFACE $<$<PLATFORM_ID:Linux>:LINKER:--no-as-needed>)
+  add_subdirectory(binding)
 endif()

@@ -1,19 +1,21 @@
 #include "runtime/isa.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <cstdlib>
 #include <numeric>
 
 #include "runtime/check.h"
 
+#ifdef __linux__
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
 #if defined(__x86_64__)
 #include <cpuid.h>
-#include <sys/syscall.h>
 #elif defined(__aarch64__) && defined(__APPLE__)
 #include <sys/sysctl.h>
-#elif defined(__aarch64__)
+#elif defined(__aarch64__) && defined(__linux__)
 #include <asm/hwcap.h>
 #include <sys/auxv.h>
 #endif
@@ -82,7 +84,7 @@ bool hasI8mm() {
   return hasDotProduct() && hasFeature("hw.optional.arm.FEAT_I8MM");
 }
 
-#elif defined(__aarch64__)
+#elif defined(__aarch64__) && defined(__linux__)
 
 bool hasDotProduct() {
   return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
@@ -90,6 +92,17 @@ bool hasDotProduct() {
 
 bool hasI8mm() {
   return hasDotProduct() && (getauxval(AT_HWCAP2) & HWCAP2_I8MM);
+}
+
+#elif defined(__aarch64__)
+
+// We know no way to ask this system.
+bool hasDotProduct() {
+  return false;
+}
+
+bool hasI8mm() {
+  return false;
 }
 
 #endif

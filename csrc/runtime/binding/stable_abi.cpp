@@ -1,13 +1,14 @@
-// Registers the ops of schemas.h with torch, through its stable ABI. It only unpacks arguments and allocates.
+// The binding through torch's stable ABI: one build serves every release from 2.10 on.
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
 
 #include <utility>
 
-#include "runtime/isa.h"
-#include "runtime/operators/calls.h"
-#include "runtime/operators/result_pool.h"
+#include "runtime/binding/binding.h"
+
+// Null in a torch that has no stable ABI.
+extern "C" [[gnu::weak]] uint64_t aoti_torch_abi_version();
 
 // It is in the stable ABI from torch 2.11 on. With 2.10 it is null, and torch allocates all results.
 extern "C" [[gnu::weak, gnu::visibility("default")]] AOTITorchError torch_from_blob(
@@ -18,8 +19,6 @@ extern "C" [[gnu::weak, gnu::visibility("default")]] AOTITorchError torch_from_b
 
 namespace jitquant::runtime {
 namespace {
-
-constexpr size_t kMaxOperands = 40;
 
 // torch's codes, in the order of DType.
 const std::array<int32_t, 10>& dtypeCodes() {
@@ -36,13 +35,6 @@ ThreadPool torchThreads() {
             torch::stable::parallel_for(0, tasks, 1,
                                         [=](int64_t begin, int64_t end) { body(begin, end, context); });
           }};
-}
-
-int64_t storageBytes(SizesView sizes, SizesView strides, DType dtype) {
-  if (productOf(sizes) == 0) return 0;
-  int64_t elements = 1;
-  for (size_t dim = 0; dim < sizes.size(); ++dim) elements += (sizes[dim] - 1) * strides[dim];
-  return productOf(std::array{elements, bytesOf(dtype)});
 }
 
 AtenTensorHandle pooledTensor(SizesView sizes, SizesView strides, int32_t dtype, int64_t bytes) {
@@ -184,47 +176,34 @@ void runOp(StableIValue* stack, uint64_t /*inputs*/, uint64_t /*outputs*/) {
   op.run(stack);
 }
 
-int64_t formatVersion(int64_t /*token*/) {
-  return kFormatVersion;
-}
-
-std::string isa() {
-  return std::string(activeIsa().name);
-}
-
-// A file calls the one for its format, so that an older runtime refuses it with this name.
-std::string formatOp(int64_t format) {
-  return "needs_runtime_format_" + std::to_string(format);
-}
-
-// A process may load two copies of this library, as from a package and beside a model. The first one serves.
-bool isFirstCopy = true;
-
 }  // namespace
 
-STABLE_TORCH_LIBRARY_FRAGMENT(jitquant, library) {
+std::string whyTorchDoesNotFit() {
+  if (aoti_torch_abi_version && aoti_torch_abi_version() >= TORCH_TARGET_VERSION) return {};
+  return "This jitquant runtime needs torch 2.10 or later, and the process has an older one. Install a newer "
+         "torch, or build the runtime for this one: cmake -S csrc/runtime -DJITQUANT_TORCH_DIR=...";
+}
+
+void registerOps() {
+  using Library = torch::stable::detail::StableLibrary;
+  static Library definitions(Library::Kind::FRAGMENT, "jitquant", nullptr, __FILE__, __LINE__);
   try {
-    library.def("isa() -> str");
+    definitions.def(kIsaSignature);
   } catch (const std::runtime_error&) {
-    isFirstCopy = false;
-    return;
+    return;  // another copy has defined it
   }
-  for (int64_t format = 1; format <= kFormatVersion; ++format)
-    library.def((formatOp(format) + "(int token) -> int").c_str());
-  for (const Schema& schema : schemas()) library.def(schema.signature().c_str());
-}
 
-STABLE_TORCH_LIBRARY_IMPL(jitquant, CompositeExplicitAutograd, library) {
-  if (!isFirstCopy) return;
-  library.impl("isa", TORCH_BOX(&isa));
-  for (int64_t format = 1; format <= kFormatVersion; ++format)
-    library.impl(formatOp(format).c_str(), TORCH_BOX(&formatVersion));
-}
+  static Library anyDevice(Library::Kind::IMPL, "jitquant", "CompositeExplicitAutograd", __FILE__, __LINE__);
+  anyDevice.impl("isa", TORCH_BOX(&isaName));
+  for (int64_t format = 1; format <= kFormatVersion; ++format) {
+    definitions.def(formatOpSignature(format).c_str());
+    anyDevice.impl(formatOp(format).c_str(), TORCH_BOX(&formatVersion));
+  }
 
-STABLE_TORCH_LIBRARY_IMPL(jitquant, CPU, library) {
-  if (!isFirstCopy) return;
-  [&]<size_t... Indices>(std::index_sequence<Indices...>) {
-    (library.impl(schemas()[Indices].overloadedName().c_str(), runOp<Indices>), ...);
+  static Library cpu(Library::Kind::IMPL, "jitquant", "CPU", __FILE__, __LINE__);
+  for (const Schema& schema : schemas()) definitions.def(schema.signature().c_str());
+  []<size_t... Indices>(std::index_sequence<Indices...>) {
+    (cpu.impl(schemas()[Indices].overloadedName().c_str(), runOp<Indices>), ...);
   }(std::make_index_sequence<static_cast<size_t>(OpKind::Count)>());
 }
 

@@ -1,11 +1,13 @@
 """Native files where they are served: other processes, threads and the lite interpreter."""
 
+import ctypes
 import io
 import os
 import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -21,6 +23,8 @@ import jitquant.runtime
 from native.tools import calls, native
 
 pytestmark = pytest.mark.usefixtures("untimed")
+
+ROOT = Path(__file__).parents[3]
 
 
 def network():
@@ -157,3 +161,44 @@ def test_a_packed_tensor_of_the_wrong_size_or_dtype_is_refused():
                 for bad in [tensor.double()] + [tensor.flatten()[1:]] * (index > 0):
                     with pytest.raises(RuntimeError):
                         op(*arguments[:index], bad, *arguments[index + 1 :])
+
+
+def test_the_wheels_package_stands_beside_jitquant(tmp_path):
+    package = shutil.copytree(ROOT / "runtime-wheel" / "jitquant_runtime", tmp_path / "jitquant_runtime")
+    shutil.copy(jitquant.runtime.library_path(), package)
+    native(network(), images()).save(tmp_path / "model.pt")
+    done = python(
+        f"""
+import sys
+sys.path.insert(0, {str(tmp_path)!r})
+import jitquant_runtime, torch
+torch.jit.load({str(tmp_path / "model.pt")!r})
+print(jitquant_runtime.library_path(), jitquant_runtime.isa())
+import jitquant.runtime
+print(jitquant.runtime.isa())
+"""
+    )
+    isa = jitquant.runtime.isa()
+    assert done.stdout.splitlines() == [f"{package / 'libjitquant_runtime.so'} {isa}", isa], done.stderr
+
+
+def test_the_c_function_finds_nothing_wrong():
+    init = ctypes.CDLL(jitquant.runtime.library_path()).jitquant_runtime_init
+    init.restype = ctypes.c_char_p
+    assert init() is None
+
+
+def test_a_program_that_does_not_link_the_library_can_preload_it(tmp_path):
+    program = ROOT / "build" / "examples" / "quantize_on_device"
+    if not program.exists() or "LD_PRELOAD" in os.environ:
+        pytest.skip("it needs the examples of `make test`, and a library without sanitizers")
+    prepared = jitquant.ondevice.prepare(network(), mode="static", example_inputs=images(), backend="native")
+    prepared._save_for_lite_interpreter(str(tmp_path / "model.ptl"))
+    plain, preloaded = (
+        subprocess.run(
+            [program, tmp_path / "model.ptl"], env=os.environ | more, capture_output=True, text=True
+        )
+        for more in ({}, {"LD_PRELOAD": jitquant.runtime.library_path()})
+    )
+    assert "jitquant::" in plain.stderr
+    assert 25 < float(preloaded.stdout.split()[1]) < 70, preloaded.stderr
