@@ -158,7 +158,7 @@ py::tuple surveyAsTuple(const Module& module, const std::vector<std::string>& ke
 
 py::list laddersAsRows(const Trial& trial) {
   py::list rows;
-  for (const Ladder& ladder : trial.layers) {
+  for (const Ladder& ladder : trial.ladders) {
     py::list rungs;
     for (const Rung& rung : ladder.rungs)
       rungs.append(py::make_tuple(nameOf(rung.precision), rung.time, rung.bytes));
@@ -167,13 +167,22 @@ py::list laddersAsRows(const Trial& trial) {
   return rows;
 }
 
+py::list linksAsRows(const Trial& trial) {
+  py::list rows;
+  for (const auto& [writer, readers, times] : trial.links)
+    rows.append(py::make_tuple(writer, readers, times));
+  return rows;
+}
+
 void bindTrial(py::module_& core) {
   py::class_<Trial>(core, "Trial")
-      .def(py::init([](const Module& prepared, const PyChoices& choices, const Backend& backend) {
-        return run([&](Warnings&) { return makeTrial(prepared, toChoices(choices), backend); });
+      .def(py::init([](const Module& prepared, const PyChoices& choices,
+                       const std::set<std::string>& stepping, const Backend& backend) {
+        return run([&](Warnings&) { return makeTrial(prepared, toChoices(choices), stepping, backend); });
       }))
       .def_readonly("module", &Trial::module)
       .def("ladders", laddersAsRows)
+      .def("links", linksAsRows)
       .def("select", &Trial::select)
       .def("energies", &Trial::energies);
 }

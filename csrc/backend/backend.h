@@ -15,7 +15,16 @@ class QParamSource;
 // What one call of a layer works on.
 struct Workload {
   double multiplyAdds = 0;
-  double weights = 0, activations = 0;  // elements, of the inputs and the outputs together
+  double weights = 0, inputs = 0, outputs = 0;  // in elements
+  double windows = 0;                           // the elements of a convolution's im2col matrix
+  bool isDepthwise = false;
+};
+
+// A tensor on its way from one layer to those that read it.
+struct Handover {
+  double elements = 0;
+  double elementsOfOps = 0;  // that pools, sums and other ops without a weight read on the way
+  bool hasStaticWriter = false, hasStaticReaders = false, hasOtherReaders = false;
 };
 
 // What holds for all of a backend's kernels.
@@ -67,6 +76,10 @@ class Backend {
   virtual Choice fastest(const Layer& layer, StaticValues& statics) const = 0;
   // The time of a call, in that of one multiply-add in a large float GEMM.
   virtual double cost(const Workload& work, const Format& format) const = 0;
+  // The time between the calls: quantizing, dequantizing, and the ops on the way.
+  virtual double cost(const Handover& handover) const = 0;
+  // Whether a linear layer's kernel is at least as fast as float, on CPUs with and without VNNI.
+  virtual bool beatsFloat(const Workload&, const Format&) const { return true; }
 
   // Rewrites, before calibration and after it.
 

@@ -5,10 +5,8 @@
 #include "pipeline/prepared_format.h"
 #include "pipeline/report.h"
 #include "pipeline/stages.h"
-#include "quant/equalize.h"
 #include "quant/plan.h"
 #include "quant/qparam_sources.h"
-#include "transforms/branches.h"
 #include "transforms/flatten.h"
 #include "transforms/fold.h"
 
@@ -210,41 +208,16 @@ std::vector<LayerReport> preview(const Module& prepared, const Backend& backend)
   return reportsOf(conversion.layers);
 }
 
-void Trial::select(const std::vector<int64_t>& rows) {
-  table.zero_();
-  for (int64_t row : rows) table[row][2] = 1;
-}
-
-std::vector<std::pair<double, double>> Trial::energies() const {
-  std::vector<std::pair<double, double>> result;
-  const auto rows = table.accessor<double, 2>();
-  for (int64_t row = 0; row < std::ssize(layers); ++row) result.emplace_back(rows[row][0], rows[row][1]);
-  return result;
-}
-
-Trial makeTrial(const Module& prepared, const Choices& choices, const Backend& backend) {
+Trial makeTrial(const Module& prepared, const Choices& choices, const std::set<std::string>& stepping,
+                const Backend& backend) {
   Warnings ignored;
   Conversion conversion(prepared, {}, backend, ignored);
   conversion.decide(choices);
-  Trial trial{{},
-              laddersOf(conversion.layers, conversion.settings, backend, *conversion.calibration,
-                        *conversion.statics),
-              at::zeros({std::ssize(conversion.layers), kTrialColumns}, at::kDouble)};
-  std::unordered_map<Graph*, Value*> tables;
-  std::unordered_map<std::string, Layer*> byName;
-  for (Layer& layer : conversion.layers) byName[layer.report.name] = &layer;
-  for (int64_t row = 0; row < std::ssize(trial.layers); ++row) {
-    Layer& layer = *byName.at(trial.layers[row].layer);
-    Graph* graph = layer.node->owningGraph();
-    Value*& table = tables[graph];
-    if (!table) table = Builder::before(graph->nodes().front()).constant(trial.table);
-    Builder builder = Builder::before(layer.node);
-    const auto asRead = asReadersSeeIt(layer, *conversion.statics);
-    branchOn(insertSwitch(builder, table, row), layer, *conversion.statics,
-             [&](Builder& arm, Value* exact, Value* rounded) {
-               insertErrorRecord(arm, asRead(arm, exact), asRead(arm, rounded), table, row);
-             });
-  }
+  Trial trial(laddersOf(conversion.layers, stepping, conversion.settings, backend, *conversion.calibration,
+                        *conversion.statics));
+  trial.links =
+      linksOf(conversion.layers, trial.ladders, backend, *conversion.calibration, *conversion.statics);
+  trial.insertSwitches(conversion.layers, *conversion.statics);
   conversion.assembly.shareTensors = true;
   trial.module = conversion.build(false);
   return trial;

@@ -4,7 +4,7 @@
 
 #include <jitquant/jitquant.h>
 
-#include "quant/ladders.h"
+#include "pipeline/trial.h"
 
 namespace jitquant {
 
@@ -29,20 +29,8 @@ std::vector<LayerReport> preview(const Module& prepared, const Backend& backend)
 // them.
 std::vector<LayerReport> foldedLayers(const Module& prepared);
 
-// A module in which each quantized layer has a switch between float and int8, and measures its own error.
-// It runs only in this process.
-struct Trial {
-  // Runs only these layers in int8 from now on, and forgets the errors so far.
-  void select(const std::vector<int64_t>& rows);
-
-  // For each layer, the energy of its float output and that of its error.
-  std::vector<std::pair<double, double>> energies() const;
-
-  Module module;
-  std::vector<Ladder> layers;
-  at::Tensor table;  // a row for each layer; see kTrialColumns
-};
-
-Trial makeTrial(const Module& prepared, const Choices& choices, const Backend& backend);
+// The layers in `stepping` can be switched to each of their slower precisions, the others only to float.
+Trial makeTrial(const Module& prepared, const Choices& choices, const std::set<std::string>& stepping,
+                const Backend& backend);
 
 }  // namespace jitquant

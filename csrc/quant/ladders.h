@@ -13,13 +13,19 @@ struct Rung {
 };
 
 struct Ladder {
+  size_t index;  // of its layer in the plan
   std::string layer;
   std::string op;
   size_t weight;            // equal for layers that share their weights, and so must step down together
   std::vector<Rung> rungs;  // from the planned precision to float
 };
 
-std::vector<Ladder> laddersOf(const Layers& layers, const Settings& settings, const Backend& backend,
+// Only the layers that are named in `stepping` get rungs between those two.
+std::vector<Ladder> laddersOf(const Layers& layers, const std::set<std::string>& stepping,
+                              const Settings& settings, const Backend& backend,
                               const Calibration& calibration, StaticValues& statics);
+
+// The mean number of elements that the probe saw in a call; 0 if that is not known.
+double elementsAt(int64_t probe, const Calibration& calibration);
 
 }  // namespace jitquant

@@ -28,6 +28,13 @@ Choice tunedDefault(const Layer& layer, Mode mode, const Backend& backend, Stati
   return {Precision::PerRow};
 }
 
+// Whether the node is a convolution that can have this precision as a linear layer on its im2col rows.
+bool runsAsGemm(Node* node, Precision precision, StaticValues& statics) {
+  if (precision == Precision::Dynamic) return canBeProduct(node, statics);
+  const auto conv = precision == Precision::PerRow ? convOf(node, statics) : std::nullopt;
+  return conv && !conv->transposed && conv->groups == 1 && conv->paddingMode.empty();
+}
+
 Reason checkKind(const Op& op, const Format& format) {
   if (op.rule != Rule::Weighted && format.activations == ActivationMode::Float &&
       format.weights == WeightFormat::Int8)
@@ -67,9 +74,7 @@ void choosePrecision(Layer& layer, const Settings& settings, const Choice* choic
       backend.capabilities().perWindowConvolutions)
     wish.precision = Precision::PerRow;
   const Format format = formatOf(wish.precision);
-  const bool becomesLinear = choice &&
-                             (wish.precision == Precision::Dynamic || wish.precision == Precision::PerRow) &&
-                             settings.isTuned() && canBeProduct(node, statics);
+  const bool becomesLinear = choice && settings.isTuned() && runsAsGemm(node, wish.precision, statics);
   Reason reason = checkKind(op, format);
   if (!reason && format.weights == WeightFormat::Int4 && op.family != Family::Linear)
     reason = "only a linear layer can be int4";

@@ -100,17 +100,6 @@ Choice NativeBackend::fastest(const Layer& layer, StaticValues& statics) const {
                                                                       : Precision::Static};
 }
 
-// Rough, and meant for ranking, on the scale of the torch backend's.
-double NativeBackend::cost(const Workload& work, const Format& format) const {
-  constexpr double kInt8Gemm = 0.3, kWeightByte = 2, kPass = 6;
-  if (format.activations == ActivationMode::Float)
-    return work.multiplyAdds + 4 * kWeightByte * work.weights + 2 * kPass * work.activations;
-  const double bytes = format.weights == WeightFormat::Int4 ? 0.625 : 1,
-               passes = format.activations == ActivationMode::Static ? 0.25 : 1;
-  return kInt8Gemm * work.multiplyAdds + bytes * kWeightByte * work.weights +
-         passes * kPass * work.activations;
-}
-
 void NativeBackend::lower(const LoweringJob& job) const {
   if (job.lowering != Lowering::Debug) native::compile(job, cacheInPlace_);
 }

@@ -16,6 +16,7 @@ class NativeBackend final : public Backend {
   Reason exceedsLimits(Node* op, const Format& format, StaticValues& statics) const override;
   Choice fastest(const Layer& layer, StaticValues& statics) const override;
   double cost(const Workload& work, const Format& format) const override;
+  double cost(const Handover& handover) const override;
   void lower(const LoweringJob& job) const override;
   std::optional<Method> requirement(const Program& program) const override;
 

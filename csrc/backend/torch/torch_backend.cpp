@@ -1,9 +1,11 @@
 #include "backend/torch/torch_backend.h"
 
 #include "backend/torch/after_kernels.h"
+#include "backend/torch/float_islands.h"
 #include "backend/torch/layout.h"
 #include "backend/torch/limits.h"
 #include "backend/torch/lower.h"
+#include "backend/torch/per_row_convs.h"
 #include "backend/torch/place.h"
 #include "backend/torch/speed.h"
 #include "quant/verify.h"
@@ -44,7 +46,9 @@ Reason TorchBackend::lacksKernel(Node* layer, const Format& format) const {
     return op.isRecurrent() ? "a recurrent layer has only a dynamic kernel" : Reason();
   if (precisionOf(format) == Precision::WeightOnly) return std::nullopt;
   if (format.activations == ActivationMode::PerRow)
-    return op.family == Family::Linear ? Reason() : "only a linear layer can have a range for each row";
+    return op.family == Family::Linear ? Reason()
+                                       : "only a linear layer, or a convolution that is neither grouped nor "
+                                         "transposed, can have a range for each row";
   const bool takesFloat = op.isLookup() || op.isRecurrent() || op.family == Family::Linear;
   return takesFloat ? Reason() : "it has only a static kernel, which needs calibration";
 }
@@ -75,18 +79,6 @@ Choice TorchBackend::fastest(const Layer& layer, StaticValues& statics) const {
   return {conv && gathersTooSlowly(*conv) ? Precision::WeightOnly : Precision::Static};
 }
 
-// Rough, and meant for ranking: int8 products are about three times as fast as float ones, a weight costs by
-// its bytes when there are few rows, and each pass over the activations counts.
-double TorchBackend::cost(const Workload& work, const Format& format) const {
-  constexpr double kInt8Product = 0.35, kWeightByte = 2, kPass = 6;
-  if (format.activations == ActivationMode::Float)
-    return work.multiplyAdds + 4 * kWeightByte * work.weights + 2 * kPass * work.activations;
-  const double passes = format.activations == ActivationMode::Static    ? 0.5
-                        : format.activations == ActivationMode::Dynamic ? 2
-                                                                        : 5;
-  return kInt8Product * work.multiplyAdds + kWeightByte * work.weights + passes * kPass * work.activations;
-}
-
 WeightLimits TorchBackend::weightLimits(Node* layer, StaticValues& statics) const {
   const auto conv = convOf(layer, statics);
   return {.sevenBits = hasFamily(layer, Family::Cell), .oneScale = conv && conv->transposed};
@@ -113,6 +105,7 @@ void TorchBackend::lower(const LoweringJob& job) const {
     simplifyFloatOps(job.program, job.layers, job.statics);
     mergeProjections(job.layers, job.statics);
   }
+  multiplyPerRowConvs(job.layers, job.statics);
   const Placement placement =
       placeQuantDequant(job.program, job.layers, job.settings, *this, job.source, job.statics);
   if (job.lowering != Lowering::Debug)
@@ -133,6 +126,7 @@ void TorchBackend::lowerPlacement(Program& program, const Layers& layers, const 
   // Without a kernel the result can be exported, which the tuned branches on data would prevent.
   if (lowering != Lowering::Tuned || !isAnyQuantized(layers)) return;
   StaticValues lowered(program);
+  runFloatConvsChannelsLast(program, lowered);
   for (Method& method : program.methods)
     tuneAroundKernels(*method.graph, checks[method.graph.get()], lowered);
 }

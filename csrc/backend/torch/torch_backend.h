@@ -28,6 +28,8 @@ class TorchBackend : public Backend {
   Reason exceedsLimits(Node* op, const Format& format, StaticValues& statics) const override;
   Choice fastest(const Layer& layer, StaticValues& statics) const override;
   double cost(const Workload& work, const Format& format) const override;
+  double cost(const Handover& handover) const override;
+  bool beatsFloat(const Workload& work, const Format& format) const override;
   void prepare(Graph& graph, StaticValues& statics) const override;
   void lower(const LoweringJob& job) const override;
 

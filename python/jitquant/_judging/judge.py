@@ -21,7 +21,6 @@ from jitquant._judging.target import Target
 from jitquant._reports.report import MethodFigures, describe_fidelity
 
 Metric = Callable[[Any], float]
-_QUICK_CALLS_IN_ORDER = 32
 
 
 @dataclass(frozen=True)
@@ -73,22 +72,11 @@ class Judge:
         drop = self._baseline - self._run_metric(module) if self._metric else None
         return Verdict(methods, drop, self.target.load(methods, drop))
 
-    def strain(self, module: nn.Module, calls: int) -> float:
-        """A quick measure of the error, on so many calls of each method."""
+    def strain(self, module: nn.Module, picks: Sequence[int]) -> float:
+        """A quick measure of the error, on these of `samples`."""
         if not self._cases:
             return max(self._baseline - self._run_metric(module), 0) / max(self.target.max_drop or 0, 1e-9)
-        return self.target.strain(self._compare(module, self._some_cases(calls)))
-
-    def _some_cases(self, calls: int) -> list[tuple[Sample, Any]]:
-        methods = dict.fromkeys(sample.method for sample in self.samples)
-        if self.reference.has_state:
-            firsts = [
-                next(i for i, sample in enumerate(self.samples) if sample.method == method)
-                for method in methods
-            ]
-            return self._cases[: max(firsts) + max(calls, _QUICK_CALLS_IN_ORDER)]
-        groups = [[case for case in self._cases if case[0].method == method] for method in methods]
-        return [case for group in groups for case in group[:: -(-len(group) // calls)]]
+        return self.target.strain(self._compare(module, [self._cases[pick] for pick in picks]))
 
     def _compare(self, module: nn.Module, cases: Sequence[tuple[Sample, Any]]) -> list[MethodFigures]:
         comparison = Comparison(self.reference.outputs, self.target.min_agreement is not None)

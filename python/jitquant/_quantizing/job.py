@@ -18,10 +18,10 @@ from jitquant._base.trees import tensors_in
 from jitquant._judging.reference import Reference
 from jitquant._quantizing import choices
 from jitquant._quantizing.choices import Choices
+from jitquant._quantizing.progress import Throttle
 from jitquant._reports.report import layers_from
 
 _LOG = logging.getLogger("jitquant")
-_LOGGED_EVERY = 16
 _ATTENTION_LENGTHS = "attention_lengths"  # see watchAttention in csrc/pipeline/prepared_format.h
 
 
@@ -50,9 +50,9 @@ class Job:
         self._prepare()
 
     def calibrate(self, samples: Iterable[Sample]) -> None:
-        running = wrap_for_calibration(self._prepared)
+        running, throttle = wrap_for_calibration(self._prepared), Throttle()
         for number, sample in enumerate(samples, 1):
-            if number % _LOGGED_EVERY == 1:
+            if throttle.is_due():
                 _LOG.info("Calibrating on input %d", number)
             if self.make_callable(sample.owner):
                 running = wrap_for_calibration(self._prepared)
@@ -89,9 +89,11 @@ class Job:
                 core.convert_tuned(self._prepared, debug, self.defaults | steps | self.fixed, backend)
             )
 
-    def trial(self, steps: Choices) -> core.Trial:
+    def trial(self, with_steps: bool) -> core.Trial:
+        """Without steps, its layers can be switched only between their planned precision and float."""
+        stepping = {layer.name for layer in self.planned} - self.fixed.keys() if with_steps else set()
         with self._backend.in_use() as backend:
-            return core.Trial(self._prepared, self.defaults | steps | self.fixed, backend)
+            return core.Trial(self._prepared, self.defaults | self.fixed, stepping, backend)
 
     def _prepared_with(self, fixed: Choices, notes: Notes) -> torch._C.ScriptModule:
         with self._backend.in_use() as backend, notes.from_core():

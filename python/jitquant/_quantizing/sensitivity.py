@@ -2,108 +2,122 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
 
-from torch.jit._fuser import optimized_execution
-
-from jitquant._base.extension import core
-from jitquant._base.modules import wrap
 from jitquant._judging.judge import Judge
+from jitquant._judging.target import DEFAULT_MIN_SQNR
+from jitquant._quantizing.progress import Progress
+from jitquant._quantizing.trial import Plan, Trial, Unit
 
 _PARTS = 4  # into which a group is split
 _NEGLIGIBLE = 0.01  # a group with less of the total is not looked into
-_QUICK_WORK, _MOST_QUICK_CALLS = 8e9, 4
-_WORK_OF_SWITCH = 1e7  # what a layer costs in a trial, however small it is
-_MOST_HARM = 1e12
+_MOST_CANDIDATES = 32  # samples of a method, among which the hardest are sought
+_CALLS_IN_ORDER = 32
+_GROSS_NOISE = 5e-3  # 23 dB below a layer's signal
+_MOST_LOAD = 1e6
+# Effort follows from shapes, so that the same model and inputs always give the same file.
+_WORK_OF_RUN, _MOST_CALLS = 8e9, 4
+_WORK_OF_RANKING, _LEAST_RUNS, _MOST_RUNS = 4e11, 16, 64
 
 
-class Rung(NamedTuple):
-    precision: str
-    time: float
-    size: float
+class Sensitivity:
+    """`harms` has, for each rung of each unit, the share of the allowed error that it is expected to use."""
 
+    def __init__(self, trial: Trial, judge: Judge, progress: Progress) -> None:
+        self._trial, self._judge, self._progress = trial, judge, progress
+        work = max(trial.work, 1)
+        self._calls = max(1, min(_MOST_CALLS, int(_WORK_OF_RUN / work)))
+        self._runs = max(_LEAST_RUNS, min(_MOST_RUNS, int(_WORK_OF_RANKING / (work * self._calls))))
+        self.harms = {unit: [0.0] * len(unit.rungs) for unit in trial.units}
+        # Each layer's own SQNR, by the precision that it stepped to; "" for none.
+        self.errors = {"": trial.layer_errors(spread_samples(judge, self._calls))}
 
-@dataclass(eq=False)
-class Unit:
-    """The layers that share one weight, in any method, and so step down together."""
-
-    op: str
-    names: list[str] = field(default_factory=list)
-    rows: list[int] = field(default_factory=list)  # in the trial
-    rungs: list[Rung] = field(default_factory=list)  # from the planned precision to float
-
-
-class TrialRunner:
-    """A trial: a module in which each layer can be switched between float and its precision."""
-
-    def __init__(self, trial: core.Trial, judge: Judge) -> None:
-        self._trial, self._judge, self._module = trial, judge, wrap(trial.module)
-        self._ladders = trial.ladders()
-        methods = {sample.method for sample in judge.samples}
-        called = [
-            rungs for name, _, _, rungs in self._ladders if (name.rpartition("/")[0] or "forward") in methods
-        ]
-        self.work = sum(rungs[-1][1] + _WORK_OF_SWITCH for rungs in called)  # of one call of each method
-        self._calls = max(1, min(_MOST_QUICK_CALLS, int(_QUICK_WORK / max(self.work, 1))))
-        self.work *= self._calls
-
-    def units(self, fixed: Iterable[str]) -> list[Unit]:
-        units: dict[int, Unit] = {}
-        left_alone = set(fixed)
-        for row, (name, op, weight, rungs) in enumerate(self._ladders):
-            if name in left_alone:
-                continue
-            unit = units.setdefault(weight, Unit("conv" if "conv" in op else op))
-            unit.names.append(name)
-            unit.rows.append(row)
-            times = {precision: time for precision, time, _ in rungs}
-            unit.rungs = [
-                rung._replace(time=rung.time + times.get(rung.precision, 0)) for rung in unit.rungs
-            ] or [Rung(*rung) for rung in rungs]
-        return list(units.values())
-
-    def harm(self, rows: Iterable[int]) -> float:
-        """The strain with only these layers quantized."""
-        self._trial.select(list(rows))
-        with optimized_execution(False):  # or the last record, which nothing reads, counts as dead code
-            return min(self._judge.strain(self._module, self._calls), _MOST_HARM)
-
-    def layer_errors(self) -> dict[str, float]:
-        """The SQNR of each layer that is reached, against the same layer in float on the same input."""
-        self.harm(range(len(self._ladders)))
-        return {
-            ladder[0]: 10 * math.log10(signal / noise) if noise else math.inf
-            for ladder, (signal, noise) in zip(self._ladders, self._trial.energies(), strict=True)
-            if signal > 0
+    def measure(self, plan: Plan, load: float) -> None:
+        """Shares out `load`, which the plan has, among the units that it leaves quantized."""
+        trial, progress = self._trial, self._progress
+        rungs = {unit: rung for unit in trial.units if (rung := plan.get(unit, 0)) + 1 < len(unit.rungs)}
+        progress.expect(run=self._runs)
+        picks = hardest_samples(self._judge, self._calls, lambda picks: trial.error(plan, picks))
+        errors = {
+            precision: trial.layer_errors(picks, precision) for precision in ("", "per_row", "weight_only")
         }
+        self.errors = errors | self.errors
+        noises = {unit: _noises(unit, errors) for unit in rungs}
+
+        def harm_of(group: list[Unit]) -> float:
+            with progress.timing("run"):
+                harm = trial.harm({unit: rungs[unit] for unit in group}, picks)
+            progress.show("Ranking layers by sensitivity")
+            return harm
+
+        own = {unit: noises[unit][rung] for unit, rung in rungs.items()}
+        measured = measure_harm(own, harm_of, self._runs, progress.is_late)
+        progress.expect(run=0)
+        total = sum(measured.values())
+        for unit, rung in rungs.items():
+            harm = measured[unit] / total * min(load, _MOST_LOAD) if total else 0
+            # So noisy a layer does harm on other inputs, even if a few runs did not show it.
+            if (noise := own[unit] / len(unit.names) / self._judge.target.slack) > _GROSS_NOISE:
+                harm = max(harm, noise / 10 ** (-DEFAULT_MIN_SQNR / 10))
+            above = [max(earlier, harm) for earlier in self.harms[unit][:rung]]
+            self.harms[unit] = above + [harm * noise / own[unit] for noise in noises[unit][rung:]]
 
 
-def own_noise(unit: Unit, errors: dict[str, float]) -> float:
-    return sum(10 ** (-errors[name] / 10) for name in unit.names if name in errors)
+def _noises(unit: Unit, errors: Mapping[str, Mapping[str, float]]) -> list[float]:
+    """The noise over the signal of the unit's own output, at each rung. It is positive but for float."""
+    noises: list[float] = []
+    for rung in unit.rungs[:-1]:
+        sqnrs = errors[rung.precision if noises else ""]
+        known = [10 ** (-sqnrs[name] / 10) for name in unit.names if name in sqnrs]
+        noise = max(sum(known), 1e-30)
+        noises.append(noise if not noises else min(noise, noises[-1]) if known else noises[-1] / 2)
+    return [*noises, 0.0]
+
+
+def spread_samples(judge: Judge, calls: int) -> list[int]:
+    """The positions of up to `calls` samples of each method, or for a model with state of the first ones."""
+    groups = _by_method(judge, range(len(judge.samples)))
+    if judge.reference.has_state and groups:
+        last_start = max(group[0] for group in groups)
+        return list(range(min(last_start + max(calls, _CALLS_IN_ORDER), len(judge.samples))))
+    return [index for group in groups for index in group[:: -(-len(group) // calls)]]
+
+
+def hardest_samples(judge: Judge, calls: int, error_on: Callable[[list[int]], float]) -> list[int]:
+    """Like `spread_samples`, but those with the largest error. A layer that clips may spoil only a few."""
+    candidates = spread_samples(judge, _MOST_CANDIDATES)
+    groups = _by_method(judge, candidates)
+    if judge.reference.has_state or all(len(group) <= calls for group in groups):
+        return spread_samples(judge, calls)
+    errors = {index: error_on([index]) for index in candidates}
+    return sorted(index for group in groups for index in sorted(group, key=lambda i: -errors[i])[:calls])
+
+
+def _by_method(judge: Judge, positions: Sequence[int]) -> list[list[int]]:
+    groups = defaultdict(list)
+    for index in positions:
+        groups[judge.samples[index].method].append(index)
+    return list(groups.values())
 
 
 def measure_harm(
-    units: Sequence[Unit], runner: TrialRunner, errors: dict[str, float], runs: int, step: Callable[[], bool]
+    noises: Mapping[Unit, float],
+    harm_of: Callable[[list[Unit]], float],
+    runs: int,
+    is_late: Callable[[], bool],
 ) -> dict[Unit, float]:
-    """Splits the most harmful group next. `step` is called after each run, and says whether to go on.
-
-    The layers of a group that was not split share its harm by their own errors.
-    """
+    """Splits the most harmful group next. The units of one that was not split share its harm by `noises`."""
     classes = defaultdict(list)
-    for unit in units:
+    for unit in noises:
         classes[unit.op].append(unit)
     pending, measured = list(classes.values()), []
     while pending:
-        for group in pending:
-            measured.append((runner.harm(row for unit in group for row in unit.rows), group))
-            runs = runs - 1 if step() else 0
+        measured += [(harm_of(group), group) for group in pending]
+        runs -= len(pending)
         total = sum(harm for harm, _ in measured)
         splittable = [entry for entry in measured if len(entry[1]) > 1 and entry[0] > _NEGLIGIBLE * total]
-        if runs < _PARTS or not splittable:
+        if runs < _PARTS or not splittable or is_late():
             break
         worst = max(splittable, key=lambda entry: entry[0])
         measured.remove(worst)
@@ -112,7 +126,6 @@ def measure_harm(
 
     harms = {}
     for harm, group in measured:
-        noises = [own_noise(unit, errors) + 1e-30 for unit in group]
-        total = sum(noises)
-        harms.update({unit: harm * noise / total for unit, noise in zip(group, noises, strict=True)})
+        total = sum(noises[unit] for unit in group)
+        harms.update({unit: harm * noises[unit] / total for unit in group})
     return harms
