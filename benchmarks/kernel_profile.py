@@ -5,8 +5,9 @@ from collections import Counter
 
 from limits import limits
 from measure import print_header, print_row
-from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
+
+import jitquant
 
 
 def block_multiply_adds(sizes, geometries):
@@ -62,38 +63,15 @@ def work_of(model, inputs):
     return counter.work
 
 
-def time_by_op(model, inputs):
-    """The microseconds and the calls of each op."""
-    for args in inputs * 3:
-        model(*args)
-    with profile(activities=[ProfilerActivity.CPU]) as recording:
-        for args in inputs:
-            model(*args)
-    # An op is charged with the ops that it calls, so only those that the graph calls are listed.
-    microseconds, calls = Counter(), Counter()
-    for event in recording.events():
-        parent = event.cpu_parent
-        if "::" in event.name and (parent is None or "::" not in parent.name):
-            microseconds[event.name] += event.cpu_time_total
-            calls[event.name] += 1
-    return microseconds, calls
-
-
 def share_in_torch(model, inputs):
-    microseconds, _ = time_by_op(model, inputs)
-    return (
-        sum(spent for op, spent in microseconds.items() if not op.startswith("jitquant::"))
-        / microseconds.total()
-    )
+    return jitquant.profile(model, inputs).share_outside_kernels
 
 
 def print_profile(name, model, inputs, top=8):
-    microseconds, calls = time_by_op(model, inputs)
     work, peak = work_of(model, inputs), limits().multiply_adds
 
     print_header(f"Op in {name}", "Calls", "ms", "Share", "G multiply-adds/s", f"Of {peak / 1e9:.0f} G/s")
-    for op, spent in microseconds.most_common(top):
-        rate = work[op] / spent * 1e6
+    for op in jitquant.profile(model, inputs).ops[:top]:
+        rate = work[op.op] / len(inputs) / op.ms * 1e3
         rates = (f"{rate / 1e9:.1f}", f"{rate / peak:.0%}") if rate else ("", "")
-        share = spent / microseconds.total()
-        print_row(op, calls[op] // len(inputs), f"{spent / 1000 / len(inputs):.3f}", f"{share:.0%}", *rates)
+        print_row(op.op, f"{op.calls:.0f}", f"{op.ms:.3f}", f"{op.share:.0%}", *rates)

@@ -5,11 +5,13 @@
 
 #include "backend/native/native_backend.h"
 #include "backend/torch/torch_backend.h"
+#include "layers/names.h"
 #include "ondevice/prepare.h"
 #include "pipeline/pipeline.h"
 #include "pipeline/prepared_format.h"
 #include "pipeline/report.h"
 #include "pipeline/survey.h"
+#include "profiling/timed_module.h"
 
 namespace py = pybind11;
 using namespace jitquant;
@@ -139,6 +141,7 @@ void bindPipeline(py::module_& core) {
   });
   core.def("folded_layers",
            [](const Module& module) { return toRows(run([&](Warnings&) { return foldedLayers(module); })); });
+  core.def("layer_aliases", [](const Module& prepared) { return aliasesIn(bookkeepingOf(prepared)); });
   core.def("op_table", [] {
     py::list rows;
     for (const Op& op : opTable())
@@ -187,6 +190,27 @@ void bindTrial(py::module_& core) {
       .def("energies", &Trial::energies);
 }
 
+py::list timedOpsAsRows(const TimedModule& timed) {
+  py::list rows;
+  for (const auto& [kind, origin] : timed.ops())
+    rows.append(
+        py::make_tuple(kind, origin.name, origin.layers, origin.notFused, timed.resultOf(rows.size())));
+  return rows;
+}
+
+void bindTimedModule(py::module_& core) {
+  py::class_<TimedModule>(core, "TimedModule")
+      .def(py::init([](const Module& module, const std::vector<std::string>& methods) {
+        return run([&](Warnings&) { return TimedModule(module, methods); });
+      }))
+      .def_property_readonly("module", [](const TimedModule& timed) { return timed.module(); })
+      .def("ops", timedOpsAsRows)
+      .def("take", [](TimedModule& timed) {
+        const Times times = timed.take();
+        return py::make_tuple(times.nanoseconds, times.calls, times.betweenOps);
+      });
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_C, core) {
@@ -194,6 +218,7 @@ PYBIND11_MODULE(_C, core) {
   bindBackends(core);
   bindPipeline(core);
   bindTrial(core);
+  bindTimedModule(core);
   core.def("survey", surveyAsTuple);
   core.def("carry_calibration", carryCalibration);
 }

@@ -1,6 +1,8 @@
 // plan and lower: from a calibrated module to one that calls a backend's kernels.
 #include "compat/adopt.h"
 #include "ir/assemble.h"
+#include "layers/names.h"
+#include "layers/origins.h"
 #include "pipeline/pipeline.h"
 #include "pipeline/prepared_format.h"
 #include "pipeline/report.h"
@@ -83,8 +85,10 @@ size_t spareBytesFor(const Layers& layers) {
 }
 
 Module withReport(Program& program, const Layers& layers, const AssembleOptions& options) {
+  const IValue origins = recordOrigins(program, layers);
   Module result = assemble(program, options);
   storeReport(result, layers);
+  storeOrigins(result, origins);
   return result;
 }
 
@@ -110,7 +114,8 @@ struct Conversion {
   }
 
   void decide(const Choices& choices) {
-    plan(program, layers, settings, choices, backend, &*calibration, *statics);
+    plan(program, layers, settings, withCurrentNames(choices, aliasesIn(bookkeeping)), backend, &*calibration,
+         *statics);
   }
 
   Module build(bool debug) {

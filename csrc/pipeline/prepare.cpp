@@ -2,6 +2,7 @@
 #include "backend/torch/torch_backend.h"
 #include "ir/assemble.h"
 #include "ir/execution.h"
+#include "layers/names.h"
 #include "ops/activation.h"
 #include "ops/table.h"
 #include "pipeline/interface.h"
@@ -85,7 +86,9 @@ Module prepareWith(const Module& module, Settings settings, const TunedOptions& 
 
   StaticValues statics(program);
   Layers layers = findLayers(program, statics);
-  requireLayersNamed(options.choices, layers);
+  const Aliases aliases = giveReadableNames(layers, module, statics);
+  const Choices choices = withCurrentNames(options.choices, aliases);
+  requireLayersNamed(choices, layers);
   assignSchemes(layers, settings);
   if (settings.isTuned()) {
     interface.readable = readableAttributes(program, layers, statics);
@@ -100,7 +103,7 @@ Module prepareWith(const Module& module, Settings settings, const TunedOptions& 
          .hasPerTensorOutputs = isCalibrated && !backend.capabilities().perChannelActivations});
   }
   if (settings.mode != Mode::Dynamic) foldComputedWeights(program, layers, statics);
-  plan(program, layers, settings, options.choices, backend, nullptr, statics);
+  plan(program, layers, settings, choices, backend, nullptr, statics);
   warnOfSaturation(layers, settings, backend, warnings);
 
   Module prepared = assemble(
@@ -110,6 +113,7 @@ Module prepareWith(const Module& module, Settings settings, const TunedOptions& 
   markLayers(bookkeeping, layers);
   if (settings.isTuned()) watchAttention(program, bookkeeping);
   storeFoldedLayers(bookkeeping, folded);
+  storeAliases(bookkeeping, aliases);
   if (shareWeights && (settings.isTuned() || settings.mode == Mode::Static)) {
     runPlainly(prepared);
     for (const std::string& path : interface.callable) runPlainly(*findSubmodule(prepared, path));

@@ -3,6 +3,7 @@
 #include "ir/assemble.h"
 #include "ir/builder.h"
 #include "ir/copy.h"
+#include "layers/origins.h"
 #include "ops/table.h"
 #include "pipeline/pipeline.h"
 #include "quant/calibration.h"
@@ -241,11 +242,11 @@ Layers recoverLayers(Program& program, const Module& bookkeeping) {
       const auto marked = numbersByResult.find({method.graph.get(), node->output(0)->unique()});
       if (marked == numbersByResult.end()) continue;
       const int64_t i = marked->second;
-      node->setScope(scopeFor(texts.at(i)[1]));
-      const LayerReport report{texts[i][0], texts[i][1], method.path(), texts[i][2], Precision::Float,
-                               "",          "",          numbers[i][0]};
+      const LayerReport report{
+          texts.at(i)[0], texts[i][1], method.path(), texts[i][2], Precision::Float, "", "", numbers[i][0]};
       layers[i] = {node, report, numbers[i][1], {numbers[i].begin() + 2, numbers[i].end()}};
       layers[i].hasLearnedQParams = learned[i] != 0;
+      markWorkOf(node, {&layers[i]});
     }
   }
   const auto ordered = std::views::values(layers);

@@ -4,6 +4,7 @@ from jitquant import ondevice, passes
 from jitquant._base.calls import Call
 from jitquant._base.errors import QuantizationError
 from jitquant._export.onnx import export_onnx
+from jitquant._profiling.profile import profile
 from jitquant._quantizing.dropin import (
     convert_dynamic_jit,
     convert_jit,
@@ -16,11 +17,13 @@ from jitquant._quantizing.dropin import (
 )
 from jitquant._quantizing.qconfig import script_qconfig, script_qconfig_dict
 from jitquant._quantizing.quantize import Result, quantize
+from jitquant._reports.profile import Profile
 from jitquant._reports.report import Layer, Report
 
 __all__ = [
     "Call",
     "Layer",
+    "Profile",
     "QuantizationError",
     "Report",
     "Result",
@@ -33,6 +36,7 @@ __all__ = [
     "passes",
     "prepare_dynamic_jit",
     "prepare_jit",
+    "profile",
     "quantize",
     "quantize_dynamic_jit",
     "quantize_jit",

@@ -3,6 +3,7 @@
 #include "backend/native/graph/channel_views.h"
 #include "backend/native/passes/common.h"
 #include "ir/marks.h"
+#include "layers/origins.h"
 
 namespace jitquant::native {
 namespace {
@@ -353,6 +354,18 @@ void reportLayers(const NativeOp& op, NativeGraph& graph) {
   }
 }
 
+// Those whose work the op's call does, in the order in which it does it.
+std::vector<const Layer*> layersRunBy(const NativeOp& op) {
+  std::vector<const Layer*> layers;
+  if (const auto* conv = dynamic_cast<const ConvOp*>(&op)) {
+    for (const ConvOp* earlier : conv->earlierInBlock)
+      std::ranges::copy(layersRunBy(*earlier), std::back_inserter(layers));
+  }
+  if (op.layer) layers.push_back(op.layer);
+  layers.insert(layers.end(), op.fusedLayers.begin(), op.fusedLayers.end());
+  return layers;
+}
+
 }  // namespace
 
 void emitCalls(NativeGraph& graph) {
@@ -361,6 +374,7 @@ void emitCalls(NativeGraph& graph) {
   for (NativeOp* op : ops | std::views::reverse) {
     reportLayers(*op, graph);
     Node* node = op->node;
+    markWorkOf(node, layersRunBy(*op));
     CallArguments given(*op, graph);
     const Arguments arguments = given.all();
     Node* call =

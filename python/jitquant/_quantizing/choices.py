@@ -16,14 +16,23 @@ Choices = dict[str, tuple[str, str]]
 
 
 def from_recipe(
-    recipe: Mapping[str, str], layers: Sequence[Layer], paths: Sequence[str], notes: Notes
+    recipe: Mapping[str, str],
+    layers: Sequence[Layer],
+    aliases: Mapping[str, str],
+    paths: Sequence[str],
+    notes: Notes,
 ) -> Choices:
     """A layer takes the entry with its name, or else with its name in forward, or of a submodule above it."""
-    names = {layer.name for layer in layers} | {_name_in_forward(layer) for layer in layers}
+    spellings = _spellings(layers, aliases)
+    names = {name for layer in layers for name in _own_names(layer, spellings)}
     choices, used = {}, set()
     for layer in layers:
-        above = [path for path in reversed(_names(layer)[2:]) if path not in names]
-        covering = [key for key in (layer.name, _name_in_forward(layer), *above) if key in recipe]
+        given = {key: recipe[key] for key in spellings[layer.name] if key in recipe}
+        if len(set(given.values())) > 1:
+            both = " and ".join(map(repr, given))
+            raise QuantizationError(f"the recipe gives different precisions to {both}, which are one layer")
+        above = [path for path in reversed(_paths_above(layer)) if path not in names]
+        covering = [key for key in (*_own_names(layer, spellings), *above) if key in recipe]
         used.update(covering)
         if covering:
             choices[layer.name] = (recipe[covering[0]], "the recipe keeps it in float")
@@ -41,13 +50,17 @@ def submodules_called(recipe: Iterable[str], paths: Container[str]) -> list[str]
     return [path for path in owners if path and path in paths]
 
 
-def from_skip(skip: Iterable[str], layers: Sequence[Layer], paths: Sequence[str]) -> Choices:
+def from_skip(
+    skip: Iterable[str], layers: Sequence[Layer], aliases: Mapping[str, str], paths: Sequence[str]
+) -> Choices:
     """A pattern covers the layers of that name, and all layers in or below a submodule that it matches."""
+    spellings = _spellings(layers, aliases)
+    names = {layer.name: [*_own_names(layer, spellings), *_paths_above(layer)] for layer in layers}
     choices = {}
     for pattern in skip:
         if not isinstance(pattern, str):
             raise QuantizationError(f"skip takes module paths or globs, not {pattern!r}")
-        covered = [layer for layer in layers if any(_matches(name, pattern) for name in _names(layer))]
+        covered = [layer for layer in layers if any(_matches(name, pattern) for name in names[layer.name])]
         if not covered and not any(_matches(path, pattern) for path in paths):
             hint = _suggestion(pattern, [*paths, *(layer.name for layer in layers)])
             raise QuantizationError(f"skip pattern {pattern!r} matches no layer or submodule{hint}")
@@ -72,18 +85,24 @@ def _suggestion(wanted: str, names: Iterable[str]) -> str:
     return f" (did you mean {near[0]!r}?)" if near else ""
 
 
-def _name_in_forward(layer: Layer) -> str:
-    """An op of the root's own code is another op in each method."""
-    return layer.name.removeprefix(f"{layer.method}/") if layer.path or layer.weight_bytes else layer.name
+def _spellings(layers: Sequence[Layer], aliases: Mapping[str, str]) -> dict[str, list[str]]:
+    """Each layer's name, and then the others that it has in a frozen model."""
+    spellings = {layer.name: [layer.name] for layer in layers}
+    for alias, name in aliases.items():
+        spellings.setdefault(name, []).append(alias)
+    return spellings
 
 
-def _names(layer: Layer) -> list[str]:
+def _own_names(layer: Layer, spellings: Mapping[str, list[str]]) -> list[str]:
+    """Then those that it has in forward. An op of the root's own code is another op in each method."""
+    own = spellings[layer.name]
+    prefix = f"{layer.method}/" if layer.path or layer.weight_bytes else ""
+    return [*own, *(name.removeprefix(prefix) for name in own)]
+
+
+def _paths_above(layer: Layer) -> list[str]:
     parts = layer.path.split(".")
-    return [
-        layer.name,
-        _name_in_forward(layer),
-        *(".".join(parts[:depth]) for depth in range(1, len(parts) + 1)),
-    ]
+    return [".".join(parts[:depth]) for depth in range(1, len(parts) + 1)]
 
 
 def _matches(name: str, pattern: str) -> bool:

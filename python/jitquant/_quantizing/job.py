@@ -108,8 +108,9 @@ class Job:
         paths = list(submodules(self._model._c))
         # A choice for a layer that was folded into another has no effect, but is no mistake.
         named = [*self.planned, *layers_from(core.folded_layers(self._prepared))]
-        from_recipe = choices.from_recipe(self._recipe, named, paths, self._notes)
-        self.fixed = from_recipe | choices.from_skip(self._skip, named, paths)
+        aliases = core.layer_aliases(self._prepared)
+        from_recipe = choices.from_recipe(self._recipe, named, aliases, paths, self._notes)
+        self.fixed = from_recipe | choices.from_skip(self._skip, named, aliases, paths)
         if from_recipe:  # they may need probes that the default plan does not
             self._prepared = self._prepared_with(from_recipe, self._notes)
         self.reference = Reference(self._model, self._keep)

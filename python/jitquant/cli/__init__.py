@@ -13,6 +13,7 @@ from jitquant.cli._compare import compare
 from jitquant.cli._demo import demo
 from jitquant.cli._inspect import inspect
 from jitquant.cli._options import CommandWithCalls
+from jitquant.cli._profile import profile
 from jitquant.cli._quantize import quantize
 from jitquant.cli._streams import own_streams
 from jitquant.cli._terminal import ExitCode
@@ -51,7 +52,7 @@ def main() -> None:
         epilog="Exit codes: 0 done, 1 target missed, 2 bad arguments or files, 3 a bug, 130 interrupted.",
     )
     app.callback()(_root)
-    for command in (quantize, inspect, compare, demo):
+    for command in (quantize, inspect, compare, profile, demo):
         app.command(cls=CommandWithCalls)(command)
     try:
         with own_streams():

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
+from typing import Annotated
 
+import typer
 from torch.jit import ScriptModule
 
 import jitquant
@@ -20,6 +22,7 @@ from jitquant._reports import text
 from jitquant._reports.report import Layer
 from jitquant._reports.tables import LAYER_COLUMNS, layer_row
 from jitquant.cli import _options
+from jitquant.cli._quantize import BackendName
 from jitquant.cli._signature import describe, method_signature
 from jitquant.cli._tables import count_precisions
 from jitquant.cli._terminal import log, terminal
@@ -28,7 +31,13 @@ _PARTS = {"data": "attributes", "constants": "constants", "code": "code", "extra
 _MODULES_SHOWN = 8
 
 
-def inspect(model: _options.ModelArgument, as_json: _options.JsonOption = False) -> None:
+def inspect(
+    model: _options.ModelArgument,
+    backend: Annotated[
+        BackendName, typer.Option("--backend", metavar="BACKEND", help="Plan for torch, or for native.")
+    ] = BackendName.torch,
+    as_json: _options.JsonOption = False,
+) -> None:
     """Show a model's methods, where its bytes are, and what would be quantized.
 
     For a model that jitquant quantized, show what was done.
@@ -51,7 +60,7 @@ def inspect(model: _options.ModelArgument, as_json: _options.JsonOption = False)
         parts, modules = _bytes_by_part(model), dict(bytes_by_module(module._c).most_common())
         log.info("Planning")
         try:
-            layers, quantized = _layers(module)
+            layers, quantized = _layers(module, backend)
             refusal = None
         except QuantizationError as error:  # the methods and sizes are still worth showing
             layers, quantized, refusal = [], False, str(error)
@@ -68,6 +77,7 @@ def inspect(model: _options.ModelArgument, as_json: _options.JsonOption = False)
                 "bytes_by_module": modules,
                 "quantized": quantized,
                 "backend": "native" if is_native else "torch" if quantized else None,
+                "planned_for": None if quantized or refusal else backend.value,
                 "refusal": refusal,
                 "layers": [asdict(layer) for layer in layers],
             }
@@ -96,15 +106,16 @@ def inspect(model: _options.ModelArgument, as_json: _options.JsonOption = False)
         if not quantized:  # kernels are chosen after calibration
             header = (*header[:-1], "Why it stays in float")
         term.table(header, rows, right=(3,))
-        lead = "Quantized by jitquant" if quantized else "With --inputs, and before accuracy is checked"
+        plan = f"With --inputs on the {backend.value} backend, and before accuracy is checked"
+        lead = "Quantized by jitquant" if quantized else plan
         term.line(f"{lead}: {count_precisions(layers)}.")
 
 
-def _layers(module: ScriptModule) -> tuple[list[Layer], bool]:
+def _layers(module: ScriptModule, backend: BackendName) -> tuple[list[Layer], bool]:
     try:
         return jitquant.explain(module), True
     except QuantizationError:
-        return preview(module), False
+        return preview(module, backend.value), False
 
 
 def _bytes_by_part(path: Path) -> dict[str, int]:

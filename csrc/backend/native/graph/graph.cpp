@@ -1,6 +1,7 @@
 #include "backend/native/graph/graph.h"
 
 #include "backend/native/graph/observed_layouts.h"
+#include "layers/origins.h"
 #include "ops/gradients.h"
 
 namespace jitquant::native {
@@ -153,6 +154,7 @@ void NativeGraph::reportDeclines() {
     if (!entry || !layer) continue;
     for (const auto& [what, reason] : entry.mapped()) {
       const std::string note = what + ": " + reason;
+      markNotFused(node, note);
       if (layer->notFused.find(note) == std::string::npos)
         layer->notFused += (layer->notFused.empty() ? "" : "; ") + note;
     }
