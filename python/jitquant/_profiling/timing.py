@@ -39,7 +39,7 @@ def time_ops(
 ) -> tuple[list[TimedOp], float, list[Sample]]:
     """The ops that ran, the milliseconds between them, and the samples that there was time for.
 
-    A time is the median over the rounds for each sample. Each method weighs as much as its entry in `counts`.
+    A sample's time is its lower quartile over the rounds. A method weighs as much as its entry in `counts`.
     """
     timed = core.TimedModule(model.module._c, list(counts))
     module = wrap(timed.module)
@@ -53,8 +53,9 @@ def time_ops(
 
     kept = Counter(sample.method for sample in samples)
     weights = torch.tensor([counts[s.method] / kept[s.method] for s in samples], dtype=torch.float64)
-    medians = torch.stack(rounds).median(0).values
-    nanoseconds, calls = torch.tensordot(weights / weights.sum(), medians, 1).tolist()
+    # Other processes only ever add time, so a low quantile is steadier than the median.
+    quartiles = torch.stack(rounds).kthvalue(1 + len(rounds) // 4, dim=0).values
+    nanoseconds, calls = torch.tensordot(weights / weights.sum(), quartiles, 1).tolist()
     ops = [
         TimedOp(*row, count, spent / 1e6)
         for row, count, spent in zip(timed.ops(), calls[1:], nanoseconds[1:], strict=True)

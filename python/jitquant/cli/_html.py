@@ -44,7 +44,8 @@ def render(report: Report, title: str, profile: Profile | None = None) -> str:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=lambda value: text.printable(value) if isinstance(value, str) else value,
+        # A macro's result is a subclass of str, which is HTML already.
+        finalize=lambda value: text.printable(value) if type(value) is str else value,
     )
     environment.filters.update(
         decibels=text.decibels, milliseconds=text.milliseconds, percent=text.percent, label=times.label_of

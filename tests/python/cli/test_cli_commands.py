@@ -188,6 +188,7 @@ def test_html_report(convnet):
     report = jitquant(*QUANTIZE, "--skip", "head", "--report", "report.html", "--json").json
     page = Path("report.html").read_text("utf-8")
     assert page.count("<tr id=") == len(report["layers"])
+    assert "<code>stem</code>" in page and "&lt;code" not in page
     assert page.count("<rect") == sum(layer["sqnr"] is not None for layer in report["layers"]) > 0
     assert next(layer["reason"] for layer in report["layers"] if layer["name"] == "head") in html.unescape(
         page
