@@ -4,6 +4,7 @@
 #include <pybind11/stl.h>
 
 #include "backend/native/native_backend.h"
+#include "backend/xnnpack/xnnpack_backend.h"
 #include "backend/torch/torch_backend.h"
 #include "layers/names.h"
 #include "ondevice/prepare.h"
@@ -95,6 +96,7 @@ void bindPasses(py::module_& core) {
 void bindBackends(py::module_& core) {
   py::class_<Backend>(core, "Backend");
   py::class_<TorchBackend, Backend>(core, "TorchBackend").def(py::init(&TorchBackend::current));
+  py::class_<XnnpackBackend, Backend>(core, "XnnpackBackend").def(py::init<>());
   py::class_<NativeBackend, Backend>(core, "NativeBackend").def(py::init<int64_t, bool>());
 }
 

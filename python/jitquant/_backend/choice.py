@@ -21,8 +21,10 @@ class Backend:
     cache_in_place: bool = False
 
     def __post_init__(self) -> None:
-        if self.name not in ("torch", "native"):
-            raise QuantizationError(f"backend must be 'torch' or 'native', not {self.name!r}")
+        if self.name not in ("torch", "native", "xnnpack"):
+            raise QuantizationError(
+                f"backend must be 'torch' or 'native', or 'xnnpack' for ExecuTorch, not {self.name!r}"
+            )
         if self.weight_bits not in (4, 8):
             raise QuantizationError(f"weight_bits must be 8 or 4, not {self.weight_bits!r}")
         if self.is_native and self.engine is not None:
@@ -54,4 +56,4 @@ class Backend:
             if self.is_native:
                 yield core.NativeBackend(int(self.weight_bits), self.cache_in_place)
             else:
-                yield core.TorchBackend()
+                yield core.XnnpackBackend() if self.name == "xnnpack" else core.TorchBackend()

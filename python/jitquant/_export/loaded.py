@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_unflatten
 
 from jitquant._base.errors import QuantizationError, gist
 from jitquant._base.trees import tensors_in
+from jitquant._reports.delegation import Delegation
 from jitquant.fx import to_exported_program
 
 
@@ -21,6 +22,8 @@ class Export(nn.Module):
     content: bytes
     runtime: str
     has_int8_kernels: bool
+    delegation: Delegation | None = None
+    notes: Sequence[str] = ()  # the warnings of making it, for a report
 
     def forward(self, *args: Any) -> Any:
         try:

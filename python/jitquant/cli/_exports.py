@@ -1,4 +1,4 @@
-"""Checks and measures an ONNX or .pt2 file itself, whose runtime has other kernels than TorchScript."""
+"""Checks and measures an ONNX, .pt2 or .pte file itself, whose runtime has other kernels than TorchScript."""
 
 from __future__ import annotations
 
@@ -44,13 +44,15 @@ def report_on(
     measured = replace(
         summarize(reference, export, timed, verdict.methods, report.engine, sizes),
         layers=report.layers,
-        depends_on_batch=report.depends_on_batch,
+        # XNNPACK's dynamic kernel has a range for each row.
+        depends_on_batch=report.depends_on_batch and export.delegation is None,
+        delegation=export.delegation,
         dropped=report.dropped,
         target_met=met,
         measured_on=f"{report.measured_on}, by running the file in {export.runtime}",
     )
     outdated = _notes_on(report, target)
-    warnings = [text for text in report.warnings if text not in outdated]
+    warnings = [text for text in report.warnings if text not in outdated] + list(export.notes)
     return replace(measured, warnings=warnings + (_notes_on(measured, target) if met else []))
 
 

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import importlib.util
 import io
+import itertools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from enum import Enum
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from torch.jit import ScriptModule
 from torch.jit.mobile import _load_for_lite_interpreter
 
 from jitquant._backend.choice import Backend
+from jitquant._base.calls import Sample
 from jitquant._base.errors import QuantizationError, gist
 from jitquant._base.weights import require_room_to_save
 from jitquant.cli._signature import Arguments
@@ -28,16 +30,21 @@ class Format(str, Enum):
     ondevice = "ondevice"
     exported = "exported"
     onnx = "onnx"
+    executorch = "executorch"
 
     @property
     def is_export(self) -> bool:
         return self in _EXTRAS
 
+    def planning_backend(self, chosen: Literal["torch", "native"]) -> Literal["torch", "native", "xnnpack"]:
+        return "xnnpack" if self is Format.executorch else chosen
 
-_BY_SUFFIX = {".ptl": Format.mobile, ".pt2": Format.exported, ".onnx": Format.onnx}
+
+_BY_SUFFIX = {".ptl": Format.mobile, ".pt2": Format.exported, ".onnx": Format.onnx, ".pte": Format.executorch}
 _EXTRAS = {
     Format.exported: ("fx", ["torchao"]),
     Format.onnx: ("onnx", ["torchao", "onnx", "onnxscript", "onnxruntime"]),
+    Format.executorch: ("executorch", ["torchao", "executorch"]),
 }
 
 
@@ -78,11 +85,36 @@ def write_mobile(module: ScriptModule, path: Path, extra_files: Mapping[str, byt
 
 
 def make_export(
-    chosen: Format, qdq: ScriptModule, example: Arguments, extra_files: Mapping[str, bytes]
+    chosen: Format,
+    qdq: ScriptModule,
+    example: Arguments,
+    extra_files: Mapping[str, bytes],
+    samples: Iterable[Sample] = (),
 ) -> Export:
+    """An ExecuTorch file takes the sizes that `samples` show. The others take any that the code allows."""
     from jitquant._export.loaded import OnnxExport, ProgramExport  # they need the extras
 
-    return (OnnxExport if chosen is Format.onnx else ProgramExport)(qdq, example, _as_text(extra_files))
+    with warnings.catch_warnings(record=True) as caught:
+        texts = _as_text(extra_files)
+        if chosen is Format.executorch:
+            others = (sample.args for sample in samples if sample.method == "forward")
+            export = _make_executorch(qdq, itertools.chain([example], others), texts)
+        else:
+            export = (OnnxExport if chosen is Format.onnx else ProgramExport)(qdq, example, texts)
+    export.notes = list(dict.fromkeys(str(warning.message) for warning in caught))
+    return export
+
+
+def _make_executorch(qdq: ScriptModule, calls: Iterable[Arguments], texts: Mapping[str, str]) -> Export:
+    from jitquant._export.check import check_on_example
+    from jitquant._export.loaded_executorch import ExecuTorchExport, use_torchs_thread_count
+    from jitquant.fx._executorch.shapes import shapes_seen_in
+
+    use_torchs_thread_count()
+    example, dynamic_shapes = shapes_seen_in(calls)
+    export = ExecuTorchExport(qdq, example, dynamic_shapes, texts)
+    check_on_example(export, qdq, example)  # which holds even where the user has set no target
+    return export
 
 
 def _as_text(extra_files: Mapping[str, bytes]) -> dict[str, str]:
