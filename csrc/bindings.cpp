@@ -8,6 +8,7 @@
 #include "backend/torch/torch_backend.h"
 #include "layers/names.h"
 #include "ondevice/prepare.h"
+#include "pipeline/input_ranges.h"
 #include "pipeline/pipeline.h"
 #include "pipeline/prepared_format.h"
 #include "pipeline/report.h"
@@ -153,7 +154,7 @@ void bindPipeline(py::module_& core) {
 }
 
 py::tuple surveyAsTuple(const Module& module, const std::vector<std::string>& keep) {
-  constexpr std::array kKinds{"values", "logits", "channel_logits", "probabilities", "odds"};
+  constexpr std::array kKinds{"values", "logits", "channel_logits", "probabilities", "odds", "projection"};
   const Survey found = run([&](Warnings&) { return survey(module, keep); });
   py::list outputs;
   for (const auto& [method, position, kind, axis, isSelected] : found.outputs)
@@ -222,5 +223,7 @@ PYBIND11_MODULE(_C, core) {
   bindTrial(core);
   bindTimedModule(core);
   core.def("survey", surveyAsTuple);
+  core.def("input_ranges",
+           [](const Module& prepared) { return run([&](Warnings&) { return inputRanges(prepared); }); });
   core.def("carry_calibration", carryCalibration);
 }

@@ -3,6 +3,7 @@
 #include "ir/assemble.h"
 #include "ops/table.h"
 #include "ops/traits.h"
+#include "pipeline/class_heads.h"
 #include "pipeline/interface.h"
 #include "transforms/flatten.h"
 
@@ -11,7 +12,7 @@ namespace {
 
 using OutputKind = OutputFacts::Kind;
 
-std::pair<OutputKind, int64_t> kindOf(Value* value, StaticValues& statics) {
+std::pair<OutputKind, int64_t> kindOf(Value* value, int64_t vocabulary, StaticValues& statics) {
   for (Node* node = value->node(); !node->inputs().empty(); node = value->node()) {
     if (isAnyOf(node, {"aten::softmax", "aten::log_softmax"})) {
       const auto axis = statics.ints(node->input(1));
@@ -20,8 +21,9 @@ std::pair<OutputKind, int64_t> kindOf(Value* value, StaticValues& statics) {
     }
     if (isAnyOf(node, {"aten::sigmoid", "aten::sigmoid_"})) return {OutputKind::Odds, -1};
     if (isAnyOf(node, {"aten::linear", "aten::addmm", "aten::matmul", "aten::mm"}))
-      return {OutputKind::Logits, -1};
-    if (hasFamily(node, Family::Conv)) return {OutputKind::ChannelLogits, 1};
+      return {isClassHead(node, vocabulary, statics) ? OutputKind::Logits : OutputKind::Projection, -1};
+    if (hasFamily(node, Family::Conv))
+      return {isClassHead(node, vocabulary, statics) ? OutputKind::ChannelLogits : OutputKind::Projection, 1};
     const bool shifts =
         isAnyOf(node, {"aten::add", "aten::add_", "aten::sub"}) && statics.isStatic(node->input(1));
     if (node->kind() == prim::If) {
@@ -29,8 +31,8 @@ std::pair<OutputKind, int64_t> kindOf(Value* value, StaticValues& statics) {
           node->blocks()[0]->outputs()[value->offset()]->node()->kind() == prim::Uninitialized;
       value = node->blocks()[raises ? 1 : 0]->outputs()[value->offset()];
     } else if (shifts || hasTrait(node, Trait::Reshapes) || hasTrait(node, Trait::KeepsScores)) {
-      // A product of two activations is a gate, and no score.
-      if (isAnyOf(node, {"aten::mul", "aten::mul_"}) && isTensor(node->input(1)) &&
+      // A product of two activations is a gate, and a quotient a normalized embedding.
+      if (isAnyOf(node, {"aten::mul", "aten::mul_", "aten::div", "aten::div_"}) && isTensor(node->input(1)) &&
           !statics.isStatic(node->input(1)))
         break;
       value = node->input(0);
@@ -73,7 +75,7 @@ std::unordered_set<Value*> selectedValues(Graph& graph, StaticValues& statics) {
   return selected;
 }
 
-void describe(Value* value, OutputFacts facts, const std::unordered_set<Value*>& selected,
+void describe(Value* value, OutputFacts facts, const std::unordered_set<Value*>& selected, int64_t vocabulary,
               StaticValues& statics, std::vector<OutputFacts>& found) {
   Node* node = value->node();
   const auto keyOf = [&](Value* key) {
@@ -83,14 +85,14 @@ void describe(Value* value, OutputFacts facts, const std::unordered_set<Value*>&
   const auto descend = [&](Value* part, std::string key) {
     OutputFacts inner = facts;
     inner.position.push_back(std::move(key));
-    describe(part, inner, selected, statics, found);
+    describe(part, inner, selected, vocabulary, statics, found);
   };
   if (node->kind() == prim::TupleConstruct || node->kind() == prim::ListConstruct) {
     for (size_t i = 0; i < node->inputs().size(); ++i) descend(node->input(i), std::to_string(i));
   } else if (node->kind() == prim::DictConstruct) {
     for (size_t i = 0; i < node->inputs().size(); i += 2) descend(node->input(i + 1), keyOf(node->input(i)));
   } else {
-    std::tie(facts.kind, facts.axis) = kindOf(value, statics);
+    std::tie(facts.kind, facts.axis) = kindOf(value, vocabulary, statics);
     facts.isSelected = selected.contains(value);
     return found.push_back(facts);
   }
@@ -109,11 +111,12 @@ Survey survey(const Module& module, const std::vector<std::string>& keep) {
   flatten(program, ignored);
   Survey result{.ported = std::nullopt, .hasState = !program.state.empty()};
   StaticValues statics(program);
+  const int64_t vocabulary = vocabularySize(program, statics);
   for (const Method& method : program.methods) {
     Graph& graph = *method.graph;
     result.differentiates |= std::ranges::any_of(
         allNodes(graph), [](Node* node) { return isAnyOf(node, {"aten::grad", "aten::backward"}); });
-    describe(graph.outputs()[0], {method.path(), {}}, selectedValues(graph, statics), statics,
+    describe(graph.outputs()[0], {method.path(), {}}, selectedValues(graph, statics), vocabulary, statics,
              result.outputs);
   }
   if (program.wasPorted) result.ported = assemble(program, {.keepConstants = true, .shareTensors = true});

@@ -9,10 +9,11 @@ namespace jitquant {
 struct OutputFacts {
   enum class Kind {
     Values,
-    Logits,         // from a linear layer, or log-probabilities
-    ChannelLogits,  // from a convolution, which may as well give an image
+    Logits,         // from a linear class head, or log-probabilities
+    ChannelLogits,  // from a convolutional class head
     Probabilities,  // over the axis
     Odds,           // each a probability of its own, from a sigmoid
+    Projection,     // from any other linear layer or convolution
   };
 
   std::string method;

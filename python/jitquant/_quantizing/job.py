@@ -73,6 +73,10 @@ class Job:
             self.reference.checked_call(wrap_for_calibration(scratch), largest)
         bookkeeping.setattr(_ATTENTION_LENGTHS, submodules(scratch)["_jitquant"].getattr(_ATTENTION_LENGTHS))
 
+    def input_ranges(self) -> dict[str, tuple[float, float]]:
+        """The least and the greatest value that calibration gave each weighted layer."""
+        return core.input_ranges(self._prepared)
+
     def make_callable(self, path: str) -> bool:
         """Returns whether the model had to be prepared again for that. What calibration has seen is kept."""
         if not path or path in self._keep:
