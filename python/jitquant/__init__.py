@@ -4,6 +4,7 @@ from jitquant import ondevice, passes
 from jitquant._base.calls import Call
 from jitquant._base.errors import QuantizationError
 from jitquant._export.onnx import export_onnx
+from jitquant._judging.tasks import Task
 from jitquant._profiling.profile import profile
 from jitquant._quantizing.dropin import (
     convert_dynamic_jit,
@@ -27,6 +28,7 @@ __all__ = [
     "QuantizationError",
     "Report",
     "Result",
+    "Task",
     "convert_dynamic_jit",
     "convert_jit",
     "explain",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -15,13 +15,50 @@ from jitquant._base.trees import tensors_in
 from jitquant._judging.reference import Reference
 
 
-def come_in_batches(reference: Reference, samples: Sequence[Sample]) -> bool:
-    """Sequence models may have their batch second. One call of each method is tried for each axis."""
+@dataclass(frozen=True)
+class Batch:
+    """The samples that one call holds."""
+
+    first: int = 0  # the number of the first, among those of its method
+    size: int = 1
+    axis: int = 0
+    leading: int = 0  # the length of the first input, which may be a batch even if that was not proved
+
+    @classmethod
+    def of(cls, sample: Sample, axis: int | None, first: int = 0) -> Batch:
+        """`axis` is from `batch_axis`."""
+        given = next(iter(tensors_in((sample.args, sample.kwargs))), None)
+        leading = 0
+        if given is not None and (given.ndim > 1 or (given.ndim == 1 and not given.is_floating_point())):
+            leading = given.size(0)
+        return cls(first, 1 if axis is None else max(_size(sample, axis), 1), axis or 0, leading)
+
+    def samples_of(self, shape: Sequence[int]) -> Tensor:
+        """The sample that each element of such a tensor belongs to, in a shape that broadcasts to it."""
+        for axis in (self.axis, 0):
+            if tuple(shape[axis : axis + 1]) == (self.size,):
+                return torch.arange(self.first, self.first + self.size).view(
+                    -1, *[1] * len(shape[axis + 1 :])
+                )
+        return torch.tensor(self.first)
+
+    def lies_along(self, shape: Sequence[int], axis: int) -> bool:
+        """Whether that axis of an output runs across the batch."""
+        axis %= len(shape)
+        if len(shape) == 1:  # it may be flattened
+            return any(rows > 1 and shape[0] % rows == 0 for rows in (self.size, self.leading))
+        if axis == 0:
+            return shape[0] in (self.size, self.leading)
+        return shape[axis] == self.size and self.size not in (*shape[:axis], *shape[axis + 1 :])
+
+
+def batch_axis(reference: Reference, samples: Sequence[Sample]) -> int | None:
+    """Of the first input, if any. Sequence models may have it second. One call of each method is tried."""
     for axis in (0, 1):
         candidates = {sample.method: sample for sample in reversed(samples) if _size(sample, axis) > 1}
         if any(_is_batch(reference, sample, axis) for sample in candidates.values()):
-            return True
-    return False
+            return axis
+    return None
 
 
 def _size(sample: Sample, axis: int) -> int:

@@ -8,51 +8,92 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves_with_path
 
+from jitquant._base.calls import Sample
+from jitquant._base.errors import QuantizationError
+from jitquant._judging.batches import Batch
+from jitquant._judging.detection import Detections
 from jitquant._judging.matching import can_match, match_rows
 from jitquant._judging.output import OutputTally
+from jitquant._judging.outputs import CLASS_KINDS, Leaves, Outputs, Position, leaves
 from jitquant._judging.reference import OutputFacts
-from jitquant._reports.report import MethodFigures
+from jitquant._judging.sequences import Choice, Step, takes_tokens
+from jitquant._judging.tasks import TASKS, Assignment, Task
+from jitquant._reports.report import MethodFigures, output_name
+from jitquant._reports.scores import IN_DECIBELS
 
-Position = tuple[str, ...]
+_STEPS_TOGETHER = 32  # of a longer sequence, each such stretch counts as a sample
 
 
 class Comparison:
-    def __init__(self, facts: Sequence[OutputFacts] = (), needs_decisions: bool = False) -> None:
-        """If decisions are needed and a method shows none, its first output is taken for scores."""
-        self._facts: dict[str, list[OutputFacts]] = defaultdict(list)
-        for fact in facts:
-            self._facts[fact.method].append(fact)
-        self._needs_decisions = needs_decisions
-        self._tallies: dict[str, dict[Position, OutputTally]] = defaultdict(dict)
-        self._calls: Counter[str] = Counter()
-
-    def add(self, method: str, want: Any, got: Any) -> None:
-        self._calls[method] += 1
-        wanted, found = _leaves(want), _leaves(got)
-        has_decisions = any(fact.kind != "values" or fact.is_selected for fact in self._facts[method]) or any(
-            not isinstance(leaf, Tensor) or not leaf.is_floating_point() for leaf in wanted.values()
+    def __init__(
+        self,
+        facts: Sequence[OutputFacts] = (),
+        needs_decisions: bool = False,
+        tasks: Sequence[Assignment] = (),
+        batch_axis: int | None = None,
+    ) -> None:
+        """If decisions are needed and no named task has any, more outputs are taken for class scores."""
+        self.outputs = Outputs(facts, tasks)
+        self._needs_decisions = needs_decisions and all(
+            TASKS[task.name].measure in IN_DECIBELS for _, task in tasks
         )
+        self._batch_axis = batch_axis
+        self._tallies: dict[str, dict[Position, OutputTally]] = defaultdict(dict)
+        self._detections: dict[str, Detections] = {}
+        self._calls: Counter[str] = Counter()
+        self._batches: dict[str, tuple[object, Batch]] = {}  # each method's latest, and its stretch
+        self._last_choice: tuple[str, Choice] | None = None
+
+    def add(self, method: str, want: Any, got: Any, sample: Sample | None = None) -> None:
+        """Without the `sample`, the call counts as one sample and as no step of a sequence."""
+        self._calls[method] += 1
+        batch = self._next_batch(method, sample)
+        wanted, found = leaves(want), leaves(got)
+        tasks = self.outputs.tasks_of(method, wanted | found)
+        undecided = self._taken_for_scores(method, wanted)
+        before, self._last_choice = self._last_choice, None
         selections = defaultdict(list)
         for position in wanted | found:
-            facts, pooled = self._facts_at(method, position)
-            as_scores = self._needs_decisions and not has_decisions and position == next(iter(wanted), None)
-            tally = self._tallies[method].setdefault(pooled, OutputTally(facts, as_scores))
+            facts, pooled = self.outputs.facts_at(method, position)
+            if pooled not in self._tallies[method]:
+                self._tallies[method][pooled] = OutputTally(facts, tasks.get(position), position in undecided)
+            tally = self._tallies[method][pooled]
             ours, theirs = wanted.get(position), found.get(position)
-            if isinstance(ours, Tensor) and isinstance(theirs, Tensor) and _are_rows(ours, theirs, facts):
+            if (
+                isinstance(ours, Tensor)
+                and isinstance(theirs, Tensor)
+                and _are_rows(ours, theirs, facts, tally)
+            ):
                 selections[position[:-1], len(ours), len(theirs)].append((tally, ours, theirs))
-            elif (ours is None or theirs is None) and pooled != position:
-                tally.add_matched(torch.zeros(0), torch.zeros(0), 0.5)  # one item more or less in a list
-            else:
-                _add_pair(tally, ours, theirs)
+                continue
+            if (ours is None or theirs is None) and pooled != position:
+                tally.add_matched(
+                    torch.zeros(0), torch.zeros(0), 0.5, batch
+                )  # one item more or less in a list
+                continue
+            try:
+                choice = _add_pair(tally, ours, theirs, batch)
+            except QuantizationError as error:
+                name = output_name(method, ".".join(position))
+                raise QuantizationError(
+                    f"{name} does not suit the task {tasks[position].name}: {error}"
+                ) from None
+            if choice and isinstance(sample, Step) and takes_tokens(sample):
+                others = [leaf for leaf in wanted.values() if isinstance(leaf, Tensor) and leaf is not ours]
+                tally.sequences.add(
+                    sample, choice, others, before[1] if before and before[0] != method else None
+                )
+            if choice:
+                self._last_choice = self._last_choice or (method, choice)
         for group in selections.values():
-            _add_selection(group)
+            _add_selection(group, batch)
+        self._add_detections(method, wanted, found, tasks, batch)
 
     def add_failure(self, method: str) -> None:
         """The call raised where float's did not."""
         self._calls[method] += 1
-        self._tallies[method].setdefault((), OutputTally(OutputFacts(), False)).add_mismatch()
+        self._tallies[method].setdefault((), OutputTally(OutputFacts())).add_mismatch()
 
     def figures(self) -> list[MethodFigures]:
         return [
@@ -62,66 +103,73 @@ class Comparison:
             for method, calls in self._calls.items()
         ]
 
-    def _facts_at(self, method: str, position: Position) -> tuple[OutputFacts, Position]:
-        """Also the position of the output's tally, where the items of a growing list count as one."""
-        for fact in self._facts[method]:
-            pattern = tuple(fact.position)
-            if len(pattern) <= len(position) and all(
-                a in ("*", b) for a, b in zip(pattern, position, strict=False)
-            ):
-                is_item = len(pattern) == len(position) and fact.is_selected
-                return fact, pattern if is_item else position
-        return OutputFacts(), position
+    def _next_batch(self, method: str, sample: Sample | None) -> Batch:
+        """The steps of one sequence belong to the same samples."""
+        stretch = (sample.sequence, sample.place // _STEPS_TOGETHER) if isinstance(sample, Step) else object()
+        earlier, latest = self._batches.get(method, (None, Batch(0, 0)))
+        first = latest.first if stretch == earlier else latest.first + latest.size
+        batch = Batch.of(sample, self._batch_axis, first) if sample else Batch(first)
+        self._batches[method] = stretch, batch
+        return batch
+
+    def _taken_for_scores(self, method: str, wanted: Leaves) -> list[Position]:
+        """The outputs of last layers or, if the method gives no decisions at all, its first."""
+        if not self._needs_decisions or self.outputs.leaves_classes_to_others(method):
+            return []
+        facts = {position: self.outputs.facts_at(method, position)[0] for position in wanted}
+        has_decisions = any(
+            facts[at].is_selected
+            or facts[at].kind in CLASS_KINDS
+            or not isinstance(leaf, Tensor)
+            or not leaf.is_floating_point()
+            for at, leaf in wanted.items()
+        )
+        heads = [
+            at
+            for at, fact in facts.items()
+            if isinstance(wanted[at], Tensor)
+            # With more dimensions, a linear layer's output is split into attention heads.
+            and (
+                fact.kind == "odds"
+                or (fact.kind == "projection" and (fact.axis == 1 or wanted[at].ndim <= 3))
+            )
+        ]
+        return heads if heads or has_decisions else list(wanted)[:1]
+
+    def _add_detections(
+        self, method: str, wanted: Leaves, found: Leaves, tasks: dict[Position, Task], batch: Batch
+    ) -> None:
+        parts = [position for position in wanted if position in tasks and tasks[position].name == "detection"]
+        if not parts:
+            return
+        if method not in self._detections:
+            first = self._tallies[method][self.outputs.facts_at(method, parts[0])[1]]
+            self._detections[method] = first.detections = Detections(tasks[parts[0]])
+        want, got = (
+            {at: side[at] for at in parts if isinstance(side.get(at), Tensor)} for side in (wanted, found)
+        )
+        self._detections[method].add(want, got, batch)
 
 
-def _is_plain_list(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(item, int | float | str) for item in value)
+def _are_rows(want: Tensor, got: Tensor, facts: OutputFacts, tally: OutputTally) -> bool:
+    return can_match(want, got) and (
+        (facts.is_selected and not tally.has_fixed_order) or want.shape != got.shape
+    )
 
 
-def _leaves(result: Any) -> dict[Position, Any]:
-    """Tensors, and sequences of labels."""
-    found = {}
-    for keys, leaf in tree_leaves_with_path(_unnamed(result), is_leaf=_is_plain_list):
-        if isinstance(leaf[0] if isinstance(leaf, list) and leaf else leaf, float):
-            leaf = torch.tensor(leaf, dtype=torch.float64)
-        if isinstance(leaf, Tensor):
-            leaf = _plain(leaf)
-        elif isinstance(leaf, int):
-            leaf = torch.tensor(leaf)
-        elif not isinstance(leaf, list | str):
-            continue
-        found[tuple(str(getattr(key, "key", getattr(key, "idx", key))) for key in keys)] = leaf
-    return found
-
-
-def _plain(tensor: Tensor) -> Tensor:
-    if tensor.is_quantized:
-        return tensor.dequantize()
-    tensor = torch.nested.to_padded_tensor(tensor, 0) if tensor.is_nested else tensor.to_dense()
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-
-
-def _unnamed(result: Any) -> Any:
-    """The code knows the fields of a named tuple by their places."""
-    return tuple(map(_unnamed, result)) if isinstance(result, tuple) else result
-
-
-def _are_rows(want: Tensor, got: Tensor, facts: OutputFacts) -> bool:
-    return can_match(want, got) and (facts.is_selected or want.shape != got.shape)
-
-
-def _add_pair(tally: OutputTally, want: Any, got: Any) -> None:
+def _add_pair(tally: OutputTally, want: Any, got: Any, batch: Batch) -> Choice | None:
     if not isinstance(want, Tensor) and not isinstance(got, Tensor):
-        tally.add_sequence(want or [], got or [])
+        tally.add_sequence(want or [], got or [], batch)
     elif not isinstance(want, Tensor) or not isinstance(got, Tensor) or want.shape != got.shape:
         tally.add_mismatch()
-    elif want.is_floating_point():
-        tally.add_floats(want, got)
+    elif want.is_floating_point() or tally.is_signal:
+        return tally.add_floats(want, got, batch)
     else:
-        tally.add_labels(want, got)
+        tally.add_labels(want, got, batch)
+    return None
 
 
-def _add_selection(group: list[tuple[OutputTally, Tensor, Tensor]]) -> None:
+def _add_selection(group: list[tuple[OutputTally, Tensor, Tensor]], batch: Batch) -> None:
     tallies, want, got = zip(*group, strict=True)
     are_integers, has_same_shape = (
         len(group) == 1 and not want[0].is_floating_point(),
@@ -129,16 +177,16 @@ def _add_selection(group: list[tuple[OutputTally, Tensor, Tensor]]) -> None:
     )
     second_axes = {(a.shape[1:2], b.shape[1:2]) for a, b in zip(want, got, strict=True)}
     if are_integers and has_same_shape and _is_ranking(want[0]):
-        tallies[0].add_labels(want[0], got[0])
+        tallies[0].add_labels(want[0], got[0], batch)
     elif are_integers and not has_same_shape and want[0].squeeze(0).ndim <= 1:
-        tallies[0].add_sequence(want[0].flatten().tolist(), got[0].flatten().tolist())
+        tallies[0].add_sequence(want[0].flatten().tolist(), got[0].flatten().tolist(), batch)
     elif len(second_axes) > 1 and any(a != b for a, b in second_axes):
         for member in group:  # they have a batch in common, but not their rows
-            _add_selection([member])
+            _add_selection([member], batch)
     else:
         ours, theirs, rows = match_rows(want, got)
         for tally, a, b in zip(tallies, ours, theirs, strict=True):
-            tally.add_matched(a, b, rows)
+            tally.add_matched(a, b, rows, batch)
 
 
 def _is_ranking(indices: Tensor) -> bool:

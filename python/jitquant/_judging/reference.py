@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +37,9 @@ class Reference:
         ported, self.has_state, self.differentiates, outputs = core.survey(unwrap(model), list(keep))
         self.module = _in_eval_mode(model) if ported is None else wrap(ported)
         self.outputs = [OutputFacts(*row) for row in outputs]
+
+    def facts_of(self, methods: Container[str]) -> list[OutputFacts]:
+        return [fact for fact in self.outputs if fact.method in methods]
 
     def call(self, module: nn.Module, sample: Sample) -> Any:
         """One result of this or another module, copied, as a module may return state that it overwrites."""

@@ -12,7 +12,7 @@ from jitquant._backend import native
 from jitquant._base.calls import Sample
 from jitquant._judging import measure
 from jitquant._judging.reference import Reference
-from jitquant._reports.report import MethodFigures, Report, worst_of
+from jitquant._reports.report import MethodFigures, Report, main_share, worst_of, worst_scores
 
 
 def summarize(
@@ -39,6 +39,7 @@ def summarize(
         for side in (0, 1)
     )
     sqnr, agreement, divergence = worst_of(methods)
+    share = main_share(methods)
     report = Report(
         [],
         engine,
@@ -47,6 +48,9 @@ def summarize(
         after,
         sqnr,
         agreement=agreement,
+        agreement_interval=share.interval if share else None,
+        decisions=share.count if share else 0,
+        scores=worst_scores(methods),
         divergence=divergence,
         methods=methods,
         cpu=measure.cpu_name(),

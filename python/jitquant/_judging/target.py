@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from jitquant._reports.report import MethodFigures, OutputFigures
+from jitquant._judging.tasks import CLASS_TASKS, TASKS, Assignment
+from jitquant._reports.report import MethodFigures, OutputFigures, output_name
+from jitquant._reports.scores import IN_DECIBELS, MAIN_SHARES, SIMILARITIES, in_prose
 
 
 class _Default(float):
@@ -23,8 +26,14 @@ SLACK_OF_4_BITS = 3
 _MOST_DIVERGENCE = 0.05  # in nats, which is about 5% of perplexity
 # In a confident model, each of a few changed decisions diverges hugely. So agreement excuses some divergence.
 _EXCUSING_AGREEMENT, _MANY_DECISIONS, _MOST_EXCUSED = 0.96, 200, 3
-_LEAST_AGREEMENT = {"labels": 0.9, "selection": 0.8, "logits": 0.75, "probabilities": 0.75}
+_LEAST_AGREEMENT = {"labels": 0.9, "selection": 0.8}
+_LEAST_OF_SCORES = _LEAST_OF_MINORITY = 0.75
 _LEAST_DECISIONS = 32  # with fewer, one near tie among scores would decide
+
+
+class Limit(NamedTuple):
+    least: float
+    is_default: bool
 
 
 @dataclass(frozen=True)
@@ -33,6 +42,7 @@ class Target:
     min_agreement: float | None = None
     max_drop: float | None = None
     slack: float = 1  # times the error that the default allows
+    tasks: tuple[Assignment, ...] = ()
 
     @property
     def is_default(self) -> bool:
@@ -51,48 +61,126 @@ class Target:
 
     def strain(self, methods: Sequence[MethodFigures]) -> float:
         """Like `load`, but it changes smoothly, so that small errors can be ranked."""
-        smooth = Target(DEFAULT_MIN_SQNR if self.min_sqnr is None else self.min_sqnr, slack=self.slack)
-        outputs = [output for method in methods for output in method.outputs]
-        loads = [load for output in outputs for load in smooth._loads(output, smooth=True)]
-        if self.min_agreement is not None:
-            loads += [load for output in outputs for load in Target()._loads(output, smooth=True)]
-        return max(loads, default=0)
+        outputs = (output for method in methods for output in method.outputs)
+        return max((load for output in outputs for load in self._smooth_loads(output)), default=0)
 
     def unmeasured(self, methods: Sequence[MethodFigures]) -> str | None:
         """Why a target that was asked for cannot be checked."""
         outputs = [output for method in methods for output in method.outputs]
-        asks_sqnr = self.min_sqnr is not None and not isinstance(self.min_sqnr, _Default)
-        if not methods and (asks_sqnr or self.min_agreement is not None):
+        if not methods and (self._asks_sqnr or self.min_agreement is not None or self.tasks):
             return "there are no inputs to measure it on"
-        if asks_sqnr and all(output.sqnr is None for output in outputs):
+        if self._asks_sqnr and all(output.sqnr is None for output in outputs):
             return "the model gave no floating-point output, so it has no SQNR"
+        for method in methods:
+            if reason := _unmeasured_task(method):
+                return reason
         if self.min_agreement is not None and all(output.agreement is None for output in outputs):
-            return "the model gave no scores or labels, so it has no agreement"
+            return "the model gave no scores for classes and no labels, so it has no agreement: name its task"
         return None
 
-    def _loads(self, output: OutputFigures, smooth: bool = False) -> Iterator[float]:
+    def limits(self, output: OutputFigures) -> dict[str, Limit]:
+        """For each of the output's scores that has one."""
+        limits = {}
+        main = next((name for name in MAIN_SHARES if name in output.scores), "")
+        if output.has_named_task:
+            measure, default, _ = TASKS[output.task]
+            if measure != "sqnr" or not self._asks_sqnr:
+                limits[measure] = Limit(self._loosened(measure, default), True)
+        elif self.is_default or (output.kind == "selection" and self.min_sqnr is not None):
+            # The SQNR of a selection says nothing of the rows that it lacks.
+            if output.kind in _LEAST_AGREEMENT:
+                limits[main] = Limit(self._loosened(main, _LEAST_AGREEMENT[output.kind]), True)
+            elif output.task == "classification":
+                limits[main] = Limit(self._loosened(main, _LEAST_OF_SCORES), True)
+        if self.min_agreement is not None:
+            limits[main] = Limit(self.min_agreement, False)
+        if output.task_target is not None:
+            limits[TASKS[output.task].measure] = Limit(output.task_target, False)
+        if "agreement" in limits and not limits["agreement"].is_default:
+            limits["minority_agreement"] = limits["agreement"]
+        elif self.is_default or output.has_named_task:
+            limits["minority_agreement"] = Limit(self._loosened("agreement", _LEAST_OF_MINORITY), True)
+        return {name: limit for name, limit in limits.items() if name in output.scores}
+
+    def noted_in(self, methods: Sequence[MethodFigures]) -> list[MethodFigures]:
+        """The same figures, with its target in each score that has one."""
+
+        def noted(output: OutputFigures) -> OutputFigures:
+            limits = self.limits(output).items()
+            targets = {name: replace(output.scores[name], target=limit.least) for name, limit in limits}
+            return replace(output, scores=output.scores | targets)
+
+        return [replace(method, outputs=list(map(noted, method.outputs))) for method in methods]
+
+    @property
+    def _asks_sqnr(self) -> bool:
+        return self.min_sqnr is not None and not isinstance(self.min_sqnr, _Default)
+
+    def _loosened(self, measure: str, least: float) -> float:
+        if self.slack == 1:
+            return least
+        if measure in IN_DECIBELS:
+            return least - 10 * math.log10(self.slack)
+        # Decisions change in proportion to the error's amplitude, and similarities to its energy.
+        return 1 - (1 - least) * (self.slack if measure in SIMILARITIES else math.sqrt(self.slack))
+
+    def _loads(self, output: OutputFigures) -> Iterator[float]:
         slack = self.slack if self.is_default else 1
-        if output.sqnr is not None and (
-            self.min_sqnr is not None or (output.sqnr == -math.inf and self.min_agreement is not None)
-        ):
-            yield (
-                0
-                if output.sqnr == math.inf
-                else 10 ** min(((self.min_sqnr or 0) - output.sqnr) / 10, 100) / slack
-            )
-        if self.is_default and output.divergence is not None:
+        # A named task takes the place of the default limits. Class scores keep them, as agreement is coarse.
+        has_defaults = not output.has_named_task or (
+            output.task in CLASS_TASKS and output.task_target is None
+        )
+        if output.sqnr == -math.inf and (self.min_agreement is not None or output.has_named_task):
+            yield _load("sqnr", output.sqnr, 0)
+        if output.sqnr is not None and self.min_sqnr is not None and (has_defaults or self._asks_sqnr):
+            yield _load("sqnr", output.sqnr, self.min_sqnr) / slack
+        if self.is_default and has_defaults and output.divergence is not None:
             load = output.divergence / _MOST_DIVERGENCE
-            if not smooth and output.agreement is not None and output.decisions >= _MANY_DECISIONS:
-                load = min(
-                    load, max((1 - output.agreement) / (1 - _EXCUSING_AGREEMENT), load / _MOST_EXCUSED)
-                )
+            if output.agreement is not None and output.decisions >= _MANY_DECISIONS:
+                excuse = (1 - output.agreement) / (1 - _EXCUSING_AGREEMENT)
+                load = min(load, max(excuse, load / _MOST_EXCUSED))
             yield load / slack
-        least = self.min_agreement
-        is_sampled = output.divergence is not None and (smooth or output.decisions < _LEAST_DECISIONS)
-        # The SQNR of a selection says nothing of the rows that it lacks.
-        backs_sqnr = output.kind == "selection" and self.min_sqnr is not None
-        if least is None and not is_sampled and (self.is_default or smooth or backs_sqnr):
-            least = _LEAST_AGREEMENT.get(output.kind)
-        if least is not None and output.agreement is not None:
-            # Decisions change in proportion to the error's amplitude.
-            yield (1 - output.agreement) / max(1 - least, 1e-9) / math.sqrt(slack)
+        for name, limit in self.limits(output).items():
+            score = output.scores[name]
+            is_counted = output.divergence is not None or name not in ("agreement", *SIMILARITIES)
+            if limit.is_default and is_counted and score.interval and score.count < _LEAST_DECISIONS:
+                yield _load(name, score.interval[1], limit.least)  # only a sure miss counts
+            else:
+                yield _load(name, score.value, limit.least)
+
+    def _smooth_loads(self, output: OutputFigures) -> Iterator[float]:
+        limits = self.limits(output)
+        if output.sqnr is not None:
+            is_lower = self.min_sqnr is None or self.min_agreement is not None
+            least = max(self.min_sqnr or -math.inf, DEFAULT_MIN_SQNR) if is_lower else self.min_sqnr
+            yield _load("sqnr", output.sqnr, least or 0) / (1 if self._asks_sqnr else self.slack)
+        if output.divergence is not None and (not self._asks_sqnr or self.min_agreement is not None):
+            yield output.divergence / _MOST_DIVERGENCE / self.slack
+        for name in limits.keys() & {"cosine", *IN_DECIBELS}:
+            yield _load(name, output.scores[name].value, limits[name].least)
+        if output.kind in _LEAST_AGREEMENT and output.agreement is not None:  # it has no smoother measure
+            yield _load("agreement", output.agreement, self._loosened("", _LEAST_AGREEMENT[output.kind]))
+
+
+def _load(measure: str, value: float, least: float) -> float:
+    if measure in IN_DECIBELS:
+        return 0 if value == math.inf else 10 ** min((least - value) / 10, 100)
+    return (1 - value) / max(1 - least, 1e-9)
+
+
+def _unmeasured_task(method: MethodFigures) -> str | None:
+    named = [output for output in method.outputs if output.has_named_task and output.task != "values"]
+    for output in named:
+        measure = TASKS[output.task].measure
+        parts = [other for other in named if other.task == "detection"] if measure == "f1" else [output]
+        if any(measure in part.scores or part.sqnr == -math.inf for part in parts):
+            continue
+        if measure == "f1":
+            return (
+                f"neither model found a confident box in these inputs ({parts[0].read_as}): use other "
+                "inputs, or a lower threshold"
+            )
+        name = output_name(method.name, output.position)
+        hint = ": each call must score several candidates" if output.task == "ranking" else ""
+        return f"on these inputs {name} has no {in_prose(measure)}{hint}"
+    return None

@@ -13,16 +13,20 @@ from jitquant._base.calls import public_methods, submodules
 from jitquant._base.notes import Notes
 from jitquant._base.state import attributes
 from jitquant._judging import measure
+from jitquant._judging.evidence import caveats
 from jitquant._judging.judge import Judge, Verdict
 from jitquant._judging.summary import summarize
 from jitquant._judging.target import Target
 from jitquant._reports import text
-from jitquant._reports.report import Layer, Report
+from jitquant._reports.repeats import is_tracers_copy, split_repeats
+from jitquant._reports.report import Layer, MethodFigures, Report
 
 _LOG = logging.getLogger("jitquant")
 _TIMING_NOISE = 1.05
 _RUINED = 2  # times the error that the default target allows
 _LEAST_SHRINKING, _LEAST_SPEEDUP = 1.33, 1.2
+_LITTLE_SPEEDUP, _LEAST_TIMED_MS = 1.5, 1.0
+_TRY_NATIVE = '; try backend="native" (--backend native), whose kernels fuse more and are mostly faster'
 
 
 def make_report(
@@ -35,12 +39,14 @@ def make_report(
 ) -> Report:
     _LOG.info("Measuring size and latency")
     sizes = measure.saved_size(judge.reference.module), measure.saved_size(result)
-    ran = verdict.methods and all(
-        output.sqnr != -float("inf") for method in verdict.methods for output in method.outputs
-    )
+    listed, repeated = split_repeats(layers, [method.name for method in verdict.methods])
+    timed = judge.samples if verdict.methods and verdict.ran else []
     return replace(
-        summarize(judge.reference, result, judge.samples if ran else [], verdict.methods, engine, sizes),
-        layers=layers,
+        summarize(judge.reference, result, timed, verdict.methods, engine, sizes),
+        layers=listed,
+        repeated_layers=repeated,
+        float_metric=judge.float_metric,
+        quantized_metric=verdict.metric,
         target_met=verdict.load <= 1 and not judge.target.unmeasured(verdict.methods),
         depends_on_batch=any(layer.precision == "dynamic" for layer in layers),
         dropped=_dropped(model._c, result._c),
@@ -58,15 +64,18 @@ def note_accuracy(report: Report, target: Target, verdict: Verdict, out_of_time:
             f"the accuracy target cannot be met ({verdict}), even with every layer in float that the "
             "recipe leaves open"
         )
-    elif Target(slack=target.slack).load(verdict.methods) > _RUINED:
+    elif Target(slack=target.slack).load(_without_targets(verdict.methods)) > _RUINED:
         notes.add(f"the result is far from float ({verdict}), by the standards of the default target")
     elif stepped and all(layer.precision == "float" for layer in report.layers):
         notes.add("the accuracy target cannot be met with any layer quantized, so all stay in float")
     if verdict.methods:
         _note_unchecked(report, notes)
+    for caveat in caveats(verdict.methods, target):
+        notes.add(caveat)
 
 
-def note_worth(report: Report, batched: bool, notes: Notes) -> None:
+def note_worth(report: Report, batched: bool, notes: Notes, suggests_native: bool = True) -> None:
+    """An export cannot use the native backend, so it does not suggest that."""
     if batched and report.depends_on_batch:
         names = text.some([layer.name for layer in report.layers if layer.precision == "dynamic"])
         notes.add(
@@ -76,14 +85,26 @@ def note_worth(report: Report, batched: bool, notes: Notes) -> None:
     before, after = report.float_latency_ms, report.quantized_latency_ms
     if before is None or after is None:
         return
-    if after > _TIMING_NOISE * before:
-        notes.add(f"the result is slower than float on this machine: {after:.3g} ms against {before:.3g} ms")
+    hint = _TRY_NATIVE if report.backend == "torch" and suggests_native else ""
+    times = f"{after:.3g} ms against {before:.3g} ms"
+    is_slower = after > _TIMING_NOISE * before
+    if is_slower:
+        notes.add(f"the result is slower than float on this machine: {times}{hint}")
     if report.float_bytes < _LEAST_SHRINKING * report.quantized_bytes and before < _LEAST_SPEEDUP * after:
         size = text.gain(report.float_bytes, report.quantized_bytes, "smaller", "larger")
         notes.add(
             f"the result is not worth deploying: it is {size} than float and "
-            f"{text.gain(before, after, 'faster', 'slower')}"
+            f"{text.gain(before, after, 'faster', 'slower')}{'' if is_slower else hint}"
         )
+    elif hint and not is_slower and _LEAST_TIMED_MS <= before < _LITTLE_SPEEDUP * after:
+        notes.add(f"the default backend gains little on this machine: {times} in float{hint}")
+
+
+def _without_targets(methods: Sequence[MethodFigures]) -> list[MethodFigures]:
+    return [
+        replace(method, outputs=[replace(output, task_target=None) for output in method.outputs])
+        for method in methods
+    ]
 
 
 def _note_unchecked(report: Report, notes: Notes) -> None:
@@ -112,4 +133,4 @@ def _dropped(model: Any, result: Any) -> list[str]:
         return [*public_methods(module), *(f"{slot.module_path}.{slot.name}".lstrip(".") for slot in slots)]
 
     kept = {*interface(result), *submodules(result)}
-    return [name for name in interface(model) if name not in kept]
+    return [name for name in interface(model) if name not in kept and not is_tracers_copy(name)]

@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from jitquant._reports import text
-from jitquant._reports.report import Layer, MethodFigures, Report
+from jitquant._reports import scores, text
+from jitquant._reports.report import Layer, MethodFigures, OutputFigures, Report, output_name
 
 Row = tuple[str, ...]
 
 LAYER_COLUMNS = ("Layer", "Op", "Precision", "Weights", "SQNR", "Kernel, or why it stays in float")
 SUMMARY_COLUMNS = ("", "Float", "Quantized", "")
-OUTPUT_COLUMNS = ("Output", "Kind", "SQNR", "Agreement", "Divergence")
+OUTPUT_COLUMNS = ("Output", "Task", "SQNR", "Measure", "Score", "95% interval", "Divergence")
 METHOD_COLUMNS = ("Method", "Calls", "Float", "Quantized", "")
 STEP_COLUMNS = ("Stepped down", "From", "To", "Share of the allowed error that staying would have used")
 FUSION_COLUMNS = ("Not fused, at or after", "What, and why")
@@ -58,7 +58,9 @@ def step_rows(report: Report) -> list[Row]:
     stepped = sorted(
         (layer for layer in report.layers if layer.stepped_from), key=lambda layer: -(layer.harm or 0)
     )
-    return [(layer.name, layer.stepped_from, layer.precision, f"{layer.harm or 0:.0%}") for layer in stepped]
+    return [
+        (layer.name, layer.stepped_from, layer.precision, _harm_cell(layer.harm or 0)) for layer in stepped
+    ]
 
 
 def output_rows(report: Report) -> list[Row]:
@@ -81,12 +83,18 @@ def summary_rows(report: Report) -> list[Row]:
         rows.append(("Latency", *_latency_cells(report)))
     if report.sqnr is not None:
         rows.append(("SQNR", "", text.decibels(report.sqnr), ""))
-    if report.agreement is not None:
+    if report.agreement is not None and not report.scores:  # of an earlier release
         rows.append(("Agreement", "", text.percent(report.agreement), ""))
+    for name, score in report.scores.items():
+        if name != "sqnr":
+            rows.append((scores.title(name), "", _score_cell(name, score), _evidence_cell(name, score)))
     if report.divergence is not None:
         rows.append(("Divergence", "", text.nats(report.divergence), ""))
     if report.float_top1 is not None:
-        rows.append(("Top-1", text.percent(report.float_top1), text.percent(report.quantized_top1), ""))
+        shares = map(text.percent, (report.float_top1, report.quantized_top1))
+        rows.append(("Top-1", *shares, _top_one_evidence(report)))
+    if report.float_metric is not None:
+        rows.append(("Metric", f"{report.float_metric:.4g}", f"{report.quantized_metric:.4g}", ""))
     return rows
 
 
@@ -109,6 +117,7 @@ def remarks(report: Report) -> list[str]:
         lines.append(f"Measured on {report.measured_on}. CPU: {report.cpu}. Threads: {report.threads}.")
     if report.delegation:
         lines.append(str(report.delegation))
+    lines += task_remarks(report)
     if report.depends_on_batch:
         lines.append("A row's result depends a little on the rest of its batch, through the dynamic layers.")
     if report.cache_in_place:
@@ -121,6 +130,70 @@ def remarks(report: Report) -> list[str]:
     return lines
 
 
+def task_remarks(report: Report) -> list[str]:
+    """How the outputs were read."""
+    named = [
+        (output_name(method.name, output.position), output)
+        for method in report.methods
+        for output in method.outputs
+    ]
+    lines = []
+    guesses = [f"{output.task} for {name}" for name, output in named if output.is_guessed]
+    if guesses:
+        lines.append(
+            f"Guessed task: {text.some(guesses, 3)}. If that is wrong, name it with task= or --task."
+        )
+    elif (
+        report.sqnr is not None
+        and named
+        and all(each.kind == "values" and not each.task for _, each in named)
+    ):
+        lines.append(
+            "The outputs are judged as plain values. To judge them by their task, pass task= or --task."
+        )
+    for name, output in named:
+        if output.read_as:
+            lines.append(f"Read {name} as {output.read_as}.")
+        if minority := output.scores.get("minority_agreement"):
+            lines.append(
+                f"Both models choose one class in {text.percent(1 - minority.count / output.decisions)} of "
+                f"the decisions of {name}. Minority agreement is that of the others."
+            )
+        if whole := output.scores.get("whole_sequences"):
+            lines.append(
+                f"{name} generates: with {text.percent(output.agreement)} of the tokens the same, "
+                f"{_score_cell('whole_sequences', whole)} of greedy sequences of "
+                f"{output.sequence_length:.0f} tokens are the same throughout."
+            )
+    return lines
+
+
+def _harm_cell(harm: float) -> str:
+    return "<1%" if harm < 0.01 else f"{harm:.0%}"
+
+
+def _score_cell(name: str, score: scores.Score) -> str:
+    """An estimate from few tokens is nearly always 0% or 100%, so only its interval says anything."""
+    if score.interval and not score.count:
+        return scores.span(name, score.interval)
+    return scores.figure(name, score.value)
+
+
+def _evidence_cell(name: str, score: scores.Score) -> str:
+    parts = [f"95% interval {words}"] if (words := scores.evidence(name, score)) else []
+    if score.interval and not score.count:
+        parts = ["95% interval, estimated from the tokens"]
+    return "; ".join(
+        parts + ([] if score.target is None else [f"target {scores.figure(name, score.target)}"])
+    )
+
+
+def _top_one_evidence(report: Report) -> str:
+    intervals = report.float_top1_interval, report.quantized_top1_interval
+    spans = " and ".join(scores.span("agreement", interval) for interval in intervals if interval)
+    return f"95% intervals {spans}, of {report.labelled:,} labels" if spans else ""
+
+
 def _latency_cells(figures: Report | MethodFigures) -> Row:
     times = figures.float_latency_ms, figures.quantized_latency_ms
     return (*map(text.milliseconds, times), text.gain(*times, "faster", "slower"))
@@ -129,21 +202,33 @@ def _latency_cells(figures: Report | MethodFigures) -> Row:
 def _worst_outputs(method: MethodFigures) -> list[Row]:
     ranked = sorted(
         method.outputs,
-        key=lambda output: (output.agreement is None, math.inf if output.sqnr is None else output.sqnr),
+        key=lambda output: (
+            output.agreement is None and not output.scores,
+            math.inf if output.sqnr is None else output.sqnr,
+        ),
     )
-    rows: list[Row] = [
-        (
-            f"{method.name}[{output.position}]" if output.position else method.name,
-            output.kind.replace("_", " "),
-            text.decibels(output.sqnr),
-            text.percent(output.agreement),
-            text.nats(output.divergence),
-        )
-        for output in method.outputs
-        if output in ranked[:_OUTPUTS_SHOWN]
+    shown = [output for output in method.outputs if output in ranked[:_OUTPUTS_SHOWN]]
+    rows = [
+        row for output in shown for row in _output_rows(output_name(method.name, output.position), output)
     ]
-    rest = len(method.outputs) - len(rows)
-    return rows + [(f"and {rest} more of {method.name}", "", "", "", "")] * (rest > 0)
+    rest = len(method.outputs) - len(shown)
+    return rows + [(f"and {rest} more of {method.name}", *[""] * (len(OUTPUT_COLUMNS) - 1))] * (rest > 0)
+
+
+def _output_rows(name: str, output: OutputFigures) -> list[Row]:
+    """One for each of its scores."""
+    cells = [
+        (scores.title(measure), _score_cell(measure, score), scores.evidence(measure, score))
+        for measure, score in output.scores.items()
+        if measure != "sqnr"
+    ]
+    if not cells:
+        cells = [
+            ("-", "-", "") if output.agreement is None else ("Agreement", text.percent(output.agreement), "")
+        ]
+    task = f"{output.task} (guessed)" if output.is_guessed else output.task or output.kind.replace("_", " ")
+    first = (name, task, text.decibels(output.sqnr), *cells[0], text.nats(output.divergence))
+    return [first, *(("", "", "", *more, "") for more in cells[1:])]
 
 
 def align(rows: Sequence[Sequence[str]]) -> str:

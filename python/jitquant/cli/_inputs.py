@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from jitquant._base.calls import Sample, find_method, some_methods
 from jitquant._base.errors import QuantizationError
 from jitquant._files.archive import traced_inputs
 from jitquant._judging.reference import Reference
+from jitquant._judging.validation import Replayable
 from jitquant.cli._arrays import read_file
 from jitquant.cli._classes import Classes, LabelledSample
 from jitquant.cli._layout import Detector, Layout, calls, rows
@@ -54,14 +56,15 @@ def owners_of(sources: Sequence[tuple[str, Path]]) -> list[str]:
     return [owner for method, _ in sources if (owner := method.rpartition(".")[0])]
 
 
-class Inputs:
+class Inputs(Replayable):
     """Iterates over the samples of all sources, in order."""
 
     def __init__(
         self, sources: Sequence[tuple[str, Path]], reference: Reference, model_path: Path, reading: Reading
     ) -> None:
         self._parts: list[Sequence[Sample] | _Source] = []
-        earlier: list[Sample] = []
+        self._reading, self.batch_size = reading, reading.batch_size or 1
+        self.firsts: list[Sample] = []  # of each source
         for method, path in sources:
             if str(path) == "-":
                 if required := Signature(reference.module, method, None).required:
@@ -70,13 +73,24 @@ class Inputs:
                     )
                 self._parts.append([Sample((), {}, method, f"--call {method}")])
             else:
+                earlier = list(self.firsts) if reference.has_state else []
                 self._parts.append(_Source(method, path, reference, earlier, model_path, reading))
-            earlier = [*earlier, next(iter(self._parts[-1]))] if reference.has_state else []
+            self.firsts += itertools.islice(self._parts[-1], 1)
         self._sources = [part for part in self._parts if isinstance(part, _Source)]
         self.classes = self._sources[0].classes if len(self._sources) == 1 else None
 
     def __iter__(self) -> Iterator[Sample]:
+        for source in self._sources:
+            source.unused_rows = 0
         return (sample for part in self._parts for sample in part)
+
+    @property
+    def unused_rows(self) -> int:
+        """Those that filled no batch, so far in the latest iteration."""
+        return sum(source.unused_rows for source in self._sources)
+
+    def file_of_each(self) -> list[Path]:
+        return [file for source in self._sources for file in self._reading.file_of_each_input(source.path)]
 
     def __str__(self) -> str:
         return "; ".join(map(str, self._sources))
@@ -97,7 +111,7 @@ class _Source:
         layout, batch_size, keys = reading.layout, reading.batch_size, reading.keys
         if batch_size and layout not in (Layout.auto, Layout.batch):
             raise QuantizationError(f"--batch-size does not go with --layout {layout.value}")
-        self._method = method
+        self._method, self.path, self.unused_rows = method, path, 0
         self._files, self._decoder = reading.find(path)
         self.classes = Classes.of(path, self._files) if self._decoder else None
         self._signature = Signature(
@@ -122,11 +136,12 @@ class _Source:
     def __iter__(self) -> Iterator[Sample]:
         for origin, record, _, labels in self._records():
             count = rows(self._signature, record) or 0
-            if count >= self._batch_size or not self._decoder:  # whose last batch may be short
+            if not 0 < count < self._batch_size:
                 with _naming(origin):
                     for arguments in calls(self._signature, record, self._layout, self._batch_size):
                         yield LabelledSample(arguments, {}, self._method, origin, labels)
             if count % self._batch_size:
+                self.unused_rows += count % self._batch_size
                 warnings.warn(f"rows that do not fill a batch of {self._batch_size} are unused", stacklevel=1)
 
     def __str__(self) -> str:

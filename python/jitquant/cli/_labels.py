@@ -1,144 +1,105 @@
-"""Top-1 accuracy, against the true classes in a file or in the names of folders."""
+"""The true classes of the inputs, from a file or from the names of folders."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from jitquant._base.calls import Sample
 from jitquant._base.errors import QuantizationError
 from jitquant._base.state import preserved
-from jitquant._base.trees import tensors_in
+from jitquant._judging.outputs import Outputs
 from jitquant._judging.reference import Reference
-from jitquant._reports.report import Report
-from jitquant.cli._arrays import ARRAY_SUFFIXES, read_file
+from jitquant._judging.tasks import Assignment
+from jitquant._judging.top_one import Answers
+from jitquant._reports.scores import Score
 from jitquant.cli._classes import Classes, LabelledSample
 from jitquant.cli._inputs import Inputs
+from jitquant.cli._label_files import read_labels
 from jitquant.cli._terminal import Terminal
 
-_WORD = re.compile(r"[^\s,;\[\]\"]+")
+
+class Labels:
+    def __init__(self, inputs: Inputs, outputs: Outputs, path: Path | None = None) -> None:
+        """Without a file, the samples bring their labels."""
+        self.inputs, self.outputs, self.path = inputs, outputs, path
+        self.listed = read_labels(path, inputs.file_of_each()) if path else None
+
+    def accuracy(self, reference: Reference, module: nn.Module, samples: Iterable[Sample]) -> Score:
+        """`samples` are from the inputs. Raises if the labels do not fit the module's answers."""
+        top_one = TopOne(self)
+        with preserved(module) as running:
+            for sample in samples:
+                top_one.add(sample, reference.checked_call(running, sample))
+        return top_one.accuracy()
 
 
 class TopOne:
-    """Counts the right answers of the float model and of another, call by call."""
+    """Gathers one model's answers call by call, and finds the label of each."""
 
-    def __init__(self, path: Path | None = None) -> None:
-        """Without a file, the samples bring their labels."""
-        self._path, self._listed = path, _read_labels(path) if path else None
-        self._used, self._right = 0, [0, 0]
+    def __init__(self, labels: Labels) -> None:
+        self._labels, self._answers = labels, Answers(labels.outputs)
+        self._own: list[int] = []
+        self._places: list[range] = []  # in a file that also has labels for the rows that fill no batch
+        self._answers_a_row = 1
 
-    def add(self, sample: Sample, want: Any, got: Any) -> None:
-        if not tensors_in(want) or (self._listed is None and not _labels_of(sample)):
+    def add(self, sample: Sample, result: Any) -> None:
+        if self._labels.listed is None and not _labels_of(sample):
             return
-        for side, result in enumerate((want, got)):
-            answers, classes = _answers(result)
-            labels = self._next_labels(sample, len(answers), classes)
-            self._right[side] += int((answers[: len(labels)] == labels).sum())
-        self._used += len(answers)
+        start, count = len(self._answers), self._answers.add(sample, result)
+        self._own += _labels_of(sample)[:count]
+        if count:
+            self._answers_a_row = max(count // self._labels.inputs.batch_size, 1)
+            start += self._labels.inputs.unused_rows * self._answers_a_row
+            self._places.append(range(start, start + count))
 
-    def measure(self, reference: Reference, module: nn.Module, samples: Iterable[Sample]) -> None:
-        with preserved(reference.module) as first, preserved(module) as second:
-            for sample in samples:
-                self.add(
-                    sample, reference.checked_call(first, sample), reference.checked_call(second, sample)
-                )
+    def accuracy(self) -> Score:
+        listed = self._labels.listed
+        if listed is None:
+            return self._answers.accuracy(torch.tensor(self._own), "the folder")
+        return self._answers.accuracy(self._of_used_rows(listed), str(self._labels.path))
 
-    def added_to(self, report: Report) -> Report:
-        if self._listed is not None and self._used != len(self._listed):
+    def _of_used_rows(self, listed: Tensor) -> Tensor:
+        unused = self._labels.inputs.unused_rows * self._answers_a_row
+        if not unused or len(listed) == len(self._answers):
+            return listed
+        if len(listed) != len(self._answers) + unused:
             raise QuantizationError(
-                f"{self._path} has {len(self._listed)} labels, but the model gave {self._used} answers"
+                f"{self._labels.path} has {len(listed)} labels, but the inputs need "
+                f"{len(self._answers) + unused}"
             )
-        return replace(
-            report, float_top1=self._right[0] / self._used, quantized_top1=self._right[1] / self._used
-        )
-
-    def _next_labels(self, sample: Sample, count: int, classes: int | None) -> Tensor:
-        if self._listed is None:
-            return torch.tensor(_labels_of(sample)[:count])
-        if classes is not None and classes < 2:
-            raise QuantizationError(
-                "--labels needs a model whose first output is labels, or scores for two classes or more"
-            )
-        if classes is not None and self._listed.max() >= classes:
-            raise QuantizationError(
-                f"{self._path} has the label {int(self._listed.max())}, but the model's classes go "
-                f"from 0 to {classes - 1}"
-            )
-        return self._listed[self._used : self._used + count]
+        return torch.cat([listed[place.start : place.stop] for place in self._places])
 
 
-def from_subfolders(term: Terminal, reference: Reference, inputs: Inputs) -> TopOne | None:
+def find_labels(
+    term: Terminal, reference: Reference, inputs: Inputs, tasks: Sequence[Assignment], path: Path | None
+) -> Labels | None:
     """Subfolders need not be classes, so they count only if they fit the model. Says which is the case."""
-    if inputs.classes is None:
-        return None
-    misfit = _misfit(inputs.classes, reference, inputs)
+    outputs = Outputs(reference.facts_of({sample.method for sample in inputs.firsts}), tasks)
+    if path or inputs.classes is None:
+        return Labels(inputs, outputs, path) if path else None
+    misfit = _misfit(inputs.classes, reference, outputs, inputs)
     term.note("Labels", f"none, as {misfit}" if misfit else str(inputs.classes))
-    return None if misfit else TopOne()
+    return None if misfit else Labels(inputs, outputs)
 
 
-def _misfit(subfolders: Classes, reference: Reference, samples: Iterable[Sample]) -> str | None:
+def _misfit(
+    subfolders: Classes, reference: Reference, outputs: Outputs, samples: Iterable[Sample]
+) -> str | None:
     with preserved(reference.module) as running:
-        results = ((_labels_of(sample), reference.checked_call(running, sample)) for sample in samples)
-        labels, result = next(pair for pair in results if pair[0])
-    if tensors_in(result):
-        answers, classes = _answers(result)
-        if len(answers) == len(labels) and classes != 1:
-            return subfolders.misfit(classes)
-    return "the model's first output is not one class for each input"
+        results = ((sample, reference.checked_call(running, sample)) for sample in samples)
+        sample, result = next(pair for pair in results if _labels_of(pair[0]))
+    answers = Answers(outputs)
+    try:
+        fits = answers.add(sample, result) == len(_labels_of(sample))
+    except QuantizationError:  # its output is no classes
+        fits = False
+    return subfolders.misfit(answers.classes) if fits else "the model does not give one class for each input"
 
 
 def _labels_of(sample: Sample) -> tuple[int, ...]:
     return sample.labels if isinstance(sample, LabelledSample) else ()
-
-
-def _answers(result: Any) -> tuple[Tensor, int | None]:
-    """The classes that the first output chooses and, if it is scores, how many it has to choose from."""
-    output = torch.atleast_1d(tensors_in(result)[0])
-    if not output.is_floating_point():
-        return output.flatten().long(), None
-    axis = 1 if output.ndim > 3 else -1
-    return output.argmax(axis).flatten(), output.size(axis)
-
-
-def _read_labels(path: Path) -> Tensor:
-    content = read_file(path) if path.suffix.lower() in ARRAY_SUFFIXES else _read_text(path)
-    if isinstance(content, Mapping):
-        named = [key for key in content if len(content) == 1 or str(key).lower() in ("label", "labels")]
-        if len(named) != 1:
-            raise QuantizationError(f"{path} must hold one array, or one named labels")
-        content = content[named[0]]
-    try:
-        parts = content if isinstance(content, list | tuple) else [content]
-        labels = torch.cat([torch.tensor(np.asarray(part, np.float64)).flatten() for part in parts])
-    except (ValueError, TypeError, RuntimeError):
-        labels = torch.zeros(0)
-    if not len(labels) or (labels != labels.long()).any() or labels.min() < 0:
-        raise QuantizationError(f"{path} must hold class numbers, one for each input, counted from 0")
-    return labels.long()
-
-
-def _read_text(path: Path) -> list[float]:
-    try:
-        lines = path.read_text("utf-8-sig").splitlines()
-    except OSError as error:
-        raise QuantizationError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise QuantizationError(f"{path} is not UTF-8 text: save it as UTF-8") from None
-    words = [(number, word) for number, line in enumerate(lines, 1) for word in _WORD.findall(line)]
-    has_heading = bool(words) and words[0][1].isidentifier()
-    labels = []
-    for number, word in words[has_heading:]:
-        try:
-            labels.append(float(word))
-        except ValueError:
-            raise QuantizationError(
-                f"line {number} of {path} has {word!r}: it takes only class numbers, under a one-word heading"
-            ) from None
-    return labels

@@ -16,15 +16,16 @@ from typer.core import TyperCommand
 from jitquant._backend.torch import ENGINE_HELP, Engine
 from jitquant.cli._layout import Layout
 
+_TAKE_TWO = ("--call", "--validation-call")
+
 
 class CommandWithCalls(TyperCommand):
     """Typer has no option that takes two values and can be repeated, so they are joined as METHOD=PATH."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         rest = iter(args)
-        return super().parse_args(
-            ctx, [f"--call={'='.join(islice(rest, 2))}" if arg == "--call" else arg for arg in rest]
-        )
+        joined = (f"{arg}={'='.join(islice(rest, 2))}" if arg in _TAKE_TWO else arg for arg in rest)
+        return super().parse_args(ctx, list(joined))
 
 
 def share(text: str | None) -> float | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 from contextlib import ExitStack, nullcontext
 from enum import Enum
@@ -22,20 +23,22 @@ from jitquant._files.models import load_model, write_model
 from jitquant._files.writing import check_destinations, staged
 from jitquant._judging.reference import Reference
 from jitquant._judging.target import DEFAULT_MIN_SQNR, Target
+from jitquant._judging.tasks import assignments
+from jitquant._judging.top_one import with_top_one
 from jitquant._reports import text as _text
 from jitquant._reports.recipe import make_recipe, read_recipe
-from jitquant._reports.report import Report
 from jitquant.cli import _options, _preprocessing
 from jitquant.cli._compare import why_missed
 from jitquant.cli._exports import report_on
 from jitquant.cli._formats import Format, choose_format, make_export, write_mobile
-from jitquant.cli._html import render
+from jitquant.cli._html import page
 from jitquant.cli._inputs import Inputs, owners_of, sources_of
-from jitquant.cli._labels import TopOne, from_subfolders
+from jitquant.cli._labels import find_labels
 from jitquant.cli._layout import Layout
 from jitquant.cli._ondevice import write_for_device
 from jitquant.cli._reading import Reading
 from jitquant.cli._tables import show_report
+from jitquant.cli._tasks import TaskOption, read_tasks
 from jitquant.cli._terminal import ExitCode, log, terminal
 
 
@@ -63,6 +66,15 @@ def quantize(
             rich_help_panel="Inputs",
         ),
     ] = None,
+    validation_call: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--validation-call",
+            metavar="METHOD PATH",
+            help="Inputs to judge one method on, given as with --call. Can be repeated.",
+            rich_help_panel="Inputs",
+        ),
+    ] = None,
     labels: _options.LabelsOption = None,
     layout: _options.LayoutOption = Layout.auto,
     batch_size: _options.BatchSizeOption = None,
@@ -84,6 +96,7 @@ def quantize(
             metavar="PATH", help="Keep this submodule callable, or attribute settable. Can be repeated."
         ),
     ] = None,
+    task: TaskOption = None,
     min_sqnr: Annotated[
         str | None,
         typer.Option(metavar="DB", help="Step layers down until every output is this close, or off."),
@@ -143,9 +156,9 @@ def quantize(
 
     With --inputs, convolutions are quantized too, and the result is measured against the float model.
     """
-    target = Target(
-        DEFAULT_MIN_SQNR if min_sqnr is None else _options.threshold(min_sqnr), _options.share(min_agreement)
-    )
+    tasks = read_tasks(task)
+    least_sqnr = DEFAULT_MIN_SQNR if min_sqnr is None else _options.threshold(min_sqnr)
+    target = Target(least_sqnr, _options.share(min_agreement), tasks=assignments(tasks))
     with terminal(as_json) as term:
         _options.use_threads(threads)
         decoders = _preprocessing.decoders(term, preset, size, crop, mean, std, sample_rate, window)
@@ -157,6 +170,8 @@ def quantize(
             keep,
             call,
             validation,
+            validation_call,
+            task,
             labels,
             min_sqnr,
             min_agreement,
@@ -171,20 +186,21 @@ def quantize(
                 "--format ondevice leaves quantizing to the device, so --skip, --keep, --call, --engine and "
                 "the options for accuracy, recipes and reports do not apply"
             )
-        if not (inputs or call or validation):
+        if not (inputs or call or validation or validation_call):
             if reading != Reading() or labels:
                 raise QuantizationError("--labels, and the flags that say how inputs are read, need --inputs")
             if target.unmeasured([]):
-                asker = "--min-sqnr" if min_agreement is None else "--min-agreement"
+                asker = "--task" if tasks else "--min-sqnr" if min_agreement is None else "--min-agreement"
                 raise QuantizationError(f"{asker} needs --inputs, to measure the result with")
         read = [
             model,
             labels,
             recipe,
-            *reading.files_read([inputs, validation, *_options.called_paths(call)]),
+            *reading.files_read(
+                [inputs, validation, *_options.called_paths([*(call or ()), *(validation_call or ())])]
+            ),
         ]
         check_destinations(filter(None, [output, report, save_recipe]), list(filter(None, read)), force=force)
-        top_one = TopOne(labels) if labels else None
         decisions = make_recipe(read_recipe(recipe)) if recipe else None
 
         log.info("Loading %s", model)
@@ -195,14 +211,11 @@ def quantize(
             term.warn("the model was saved in training mode; the result behaves as in eval mode")
             module.eval()
         sources = sources_of(module, inputs, call)
-        kept = [*(keep or ()), *owners_of(sources)]
+        judged = _validation_sources(module, sources, validation) + sources_of(module, None, validation_call)
+        kept = [*(keep or ()), *owners_of([*sources, *judged])]
         reference = Reference(module, kept)
         samples = Inputs(sources, reference, model, reading) if sources else None
-        held_out = (
-            Inputs(_validation_sources(module, sources, validation), reference, model, reading)
-            if validation
-            else None
-        )
+        held_out = Inputs(judged, reference, model, reading) if judged else None
         if samples:
             term.note("Inputs", str(samples))
         if chosen is Format.ondevice:
@@ -210,8 +223,10 @@ def quantize(
                 term, module, extra_files, mode is Mode.static, backend.value, samples, output, force
             )
             return
-        if labelled := held_out or samples:
-            top_one = top_one or from_subfolders(term, reference, labelled)
+        labelled = held_out or samples
+        if truth := labelled and find_labels(term, reference, labelled, target.tasks, labels):
+            log.info("Measuring the float model's top-1 accuracy")  # first, as the labels may not fit
+            float_top_one = truth.accuracy(reference, reference.module, truth.inputs)
 
         # The warnings are in the report too, where an export replaces those about the TorchScript form.
         with quietly() if chosen.is_export else nullcontext():
@@ -227,28 +242,34 @@ def quantize(
                 validation=held_out,
                 min_agreement=target.min_agreement,
                 max_seconds=max_seconds,
-                backend=backend.value,
+                backend=chosen.planning_backend(backend.value),
                 weight_bits=weight_bits,
                 cache_in_place=cache_in_place,
+                task=tasks,
             )
         figures, export = result.report, None
         if chosen.is_export and samples and figures.target_met:
             log.info("Exporting")
-            export = make_export(chosen, result.qdq_module(), next(iter(samples)).args, extra_files)
+            example, seen = next(iter(samples)).args, itertools.chain(samples, held_out or ())
+            export = make_export(chosen, result.qdq_module(), example, extra_files, seen)
             log.info("Measuring the export in %s", export.runtime)
             figures = report_on(export, figures, reference, target, samples, held_out)
-        if top_one and labelled:
+        if truth:
             log.info("Measuring top-1 accuracy")
             with using_engine(kernels.engine):
-                answered = (sample for sample in labelled if not export or sample.method == "forward")
-                top_one.measure(reference, export or result.module, answered)
-            figures = top_one.added_to(figures)
+                answered = (sample for sample in truth.inputs if not export or sample.method == "forward")
+                top_one = truth.accuracy(reference, export or result.module, answered)
+            figures = with_top_one(figures, float_top_one, top_one)
         failed = not figures.target_met
 
         # No file gets its name until all are written.
         with ExitStack() as stack:
             if report:
-                text = _report_text(figures, report.suffix.lower(), model.name)
+                if report.suffix.lower() in (".html", ".htm"):
+                    timed = None if chosen.is_export else result.module  # an export has other kernels
+                    text = page(figures, model.name, timed, samples or held_out)
+                else:
+                    text = figures.to_json() if report.suffix.lower() == ".json" else str(figures)
                 stack.enter_context(staged(report, force=force)).write_text(text + "\n", "utf-8")
             if save_recipe:
                 text = json.dumps(figures.recipe, indent=2, ensure_ascii=False)
@@ -272,19 +293,15 @@ def quantize(
 
 
 def _validation_sources(
-    module: ScriptModule, sources: list[tuple[str, Path]], path: Path
+    module: ScriptModule, sources: list[tuple[str, Path]], path: Path | None
 ) -> list[tuple[str, Path]]:
     """It is for forward, or for the only method that takes inputs."""
+    if path is None:
+        return []
     methods = {method for method, source in sources if str(source) != "-"}
     if len(methods) > 1 and "forward" not in methods:
         raise QuantizationError(
-            f"--validation could be for any of {', '.join(sorted(methods))}: leave it out, and some "
-            "of each one's inputs are held out"
+            f"--validation could be for any of {', '.join(sorted(methods))}: give each its own "
+            "with --validation-call METHOD PATH"
         )
     return [(methods.pop(), path)] if len(methods) == 1 else sources_of(module, path, None)
-
-
-def _report_text(report: Report, suffix: str, title: str) -> str:
-    if suffix in (".html", ".htm"):
-        return render(report, title)
-    return report.to_json() if suffix == ".json" else str(report)

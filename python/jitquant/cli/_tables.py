@@ -33,7 +33,7 @@ def show_report(term: Terminal, report: Report) -> None:
 
 def show_figures(term: Terminal, report: Report) -> None:
     if rows := tables.output_rows(report):
-        term.table(tables.OUTPUT_COLUMNS, rows, right=(2, 3, 4))
+        term.table(tables.OUTPUT_COLUMNS, rows, right=(2, 4, 6))
     if rows := tables.method_rows(report):
         term.table(tables.METHOD_COLUMNS, rows, right=(1, 2, 3))
     term.table(tables.SUMMARY_COLUMNS, tables.summary_rows(report), right=(1, 2))

@@ -11,8 +11,8 @@ from torch import nn
 import jitquant
 from jitquant._base.calls import Sample
 from jitquant._judging.comparison import Comparison
+from jitquant._judging.holdout import Holdout
 from jitquant._judging.reference import OutputFacts
-from jitquant._quantizing.holdout import Holdout
 
 pytestmark = [pytest.mark.usefixtures("untimed"), pytest.mark.filterwarnings("ignore::UserWarning")]
 

@@ -44,7 +44,7 @@ def test_only_the_sensitive_layer_steps_down():
 
 def test_min_agreement():
     model, inputs = chain(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 1000)), [torch.randn(1, 512, 64)]
-    assert checked(model, inputs)[1].agreement < 0.995
+    assert checked(model, inputs, task="classification")[1].agreement < 0.995
     result, report = checked(model, inputs, min_agreement=0.995)
     assert report.target_met and report.agreement >= 0.995
     assert (model(*inputs).argmax(-1) == result(*inputs).argmax(-1)).float().mean() >= 0.995

@@ -128,7 +128,16 @@ def test_a_label_that_is_no_number_is_named(classifier):
 
 def test_validation_and_the_page(classifier, rows):
     np.save("held.npy", rows[:7].numpy())
-    given = ("--inputs", "x.npy", "--validation", "held.npy", "--report", "report.html")
+    given = (
+        "--inputs",
+        "x.npy",
+        "--validation",
+        "held.npy",
+        "--task",
+        "classification",
+        "--report",
+        "report.html",
+    )
     printed = jitquant("quantize", "model.pt", "-o", "out.pt", *given).out
     for shown in (printed, Path("report.html").read_text()):
         assert "7 validation inputs" in shown and "Agreement" in shown and "Divergence" in shown

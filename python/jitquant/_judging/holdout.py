@@ -7,7 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
 from jitquant._base.calls import Sample
-from jitquant._base.trees import tensors_in
+from jitquant._judging.copies import Copies
+from jitquant._judging.sequences import SequenceMarker
 
 _MOST_KEPT, _MOST_KEPT_IN_ORDER, _MOST_KEPT_BYTES = 32, 2000, 64 << 20
 _LEAST_TO_HOLD_OUT, _HELD_OUT_SHARE = 16, 4
@@ -21,15 +22,16 @@ class Holdout:
         self._random = random.Random(0)
         self._seen: Counter[str] = Counter()
         self._kept: dict[str, list[tuple[int, Sample]]] = defaultdict(list)
-        self._room: dict[str, int] = defaultdict(lambda: _MOST_KEPT_BYTES)
+        self._copies: dict[str, Copies] = defaultdict(Copies)
+        self._most_kept: dict[str, int] = defaultdict(lambda: _MOST_KEPT_IN_ORDER if in_order else _MOST_KEPT)
+        self._most_bytes: dict[str, int] = {}
         self._held_out: set[str] = set()
 
     def for_calibration(self, samples: Iterable[Sample]) -> Iterator[Sample]:
-        for number, sample in enumerate(samples):
+        for number, sample in enumerate(map(SequenceMarker(self._in_order).mark, samples)):
             self._seen[sample.method] += 1
             left_over = self._offer(number, sample)
-            if passed := left_over if self._holds_out else sample:
-                yield passed
+            yield from left_over if self._holds_out else [sample]
         for method, kept in self._kept.items() if self._holds_out else ():
             count = min(self._seen[method] // _HELD_OUT_SHARE, len(kept))
             if self._seen[method] < _LEAST_TO_HOLD_OUT:
@@ -61,18 +63,22 @@ class Holdout:
             f"{held} of them held out of calibration" if held else "which calibration also saw"
         )
 
-    def _offer(self, number: int, sample: Sample) -> Sample | None:
-        """Returns the sample that is not kept, if any: this one, or one that made room for it."""
+    def _offer(self, number: int, sample: Sample) -> list[Sample]:
+        """Returns the samples that are not kept: this one, or those that made room for it."""
         key = "" if self._in_order else sample.method
-        kept = self._kept[key]
-        if self._room[key] > 0 and len(kept) < (_MOST_KEPT_IN_ORDER if self._in_order else _MOST_KEPT):
-            self._room[key] -= sum(
-                t.numel() * t.element_size() for t in tensors_in((sample.args, sample.kwargs))
-            )
-            kept.append((number, sample.copy()))
-            return None
-        place = self._random.randrange(self._seen[sample.method])
-        if self._in_order or place >= len(kept):
-            return sample
-        (_, evicted), kept[place] = kept[place], (number, sample.copy())
+        kept, copies, evicted = self._kept[key], self._copies[key], []
+        if len(kept) < self._most_kept[key]:
+            kept.append((number, copies.keep(sample)))
+        elif self._in_order or (place := self._random.randrange(self._seen[sample.method])) >= len(kept):
+            return [sample]
+        else:
+            evicted.append(kept[place][1])
+            kept[place] = number, copies.keep(sample)
+            copies.release(evicted[0])
+        # The first call is free, since what it shares with the others may be larger than the limit.
+        most_bytes = self._most_bytes.setdefault(key, copies.bytes + _MOST_KEPT_BYTES)
+        while copies.bytes > most_bytes and len(kept) > 1:
+            evicted.append(kept.pop(-1 if self._in_order else self._random.randrange(len(kept)))[1])
+            copies.release(evicted[-1])
+            self._most_kept[key] = len(kept)
         return evicted
