@@ -13,6 +13,10 @@ from jitquant._reports.report import Layer
 _QUANTIZING = ("quantize_per_tensor", "quantize_per_channel", "_choose_qparams_per_tensor")
 _REINTERPRETING = ("int_repr", "_make_per_tensor_quantized_tensor")
 _COPYING = ("contiguous", "clone", "copy", "reshape", "flatten", "repeat", "repeat_interleave", "roll")
+_VIEWING = (
+    *("view", "permute", "transpose", "t", "expand", "squeeze", "unsqueeze", "unflatten", "select", "slice"),
+    *("split", "split_with_sizes", "chunk", "unbind"),
+)
 
 
 def is_kernel(op: TimedOp) -> bool:
@@ -37,7 +41,9 @@ def why_outside(op: TimedOp, layers: Mapping[str, Layer], is_native: bool) -> st
         if layer.precision == "weight_only":
             return "the layer is weight_only, so it multiplies in float"
     if name in (*_COPYING, *_REINTERPRETING):
-        return "it copies a tensor, and no kernel next to it takes that over"
+        return "it copies or reshapes a tensor, and no kernel next to it takes that over"
+    if name in _VIEWING:
+        return "it only makes a view, so its time is that of calling an op"
     if layer and layer.precision != "float":
         return f"it is a step of the {layer.precision} layer that its kernel does not include"
     if op.op.startswith("prim::"):
