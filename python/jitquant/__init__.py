@@ -3,6 +3,7 @@
 from jitquant import ondevice, passes
 from jitquant._base.calls import Call
 from jitquant._base.errors import QuantizationError
+from jitquant._export.executorch import export_executorch
 from jitquant._export.onnx import export_onnx
 from jitquant._judging.tasks import Task
 from jitquant._profiling.profile import profile
@@ -32,6 +33,7 @@ __all__ = [
     "convert_dynamic_jit",
     "convert_jit",
     "explain",
+    "export_executorch",
     "export_onnx",
     "fuse_conv_bn_jit",
     "ondevice",
