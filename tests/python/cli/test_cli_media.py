@@ -130,6 +130,12 @@ def test_a_file_of_labels_comes_before_subfolders():
     assert jitquant(*COMPARE, "photos", *PLAIN, "--labels", "y.txt").json["float_top1"] == 1
 
 
+def test_a_table_labels_photos_by_name_and_not_by_order():
+    photos("a", "b", "c")
+    Path("y.csv").write_text("file;class-id\nc/2;2\nc/1;2\nb/2;1\nb/1;1\na/2;1\na/1;0\nd/1;0\n")
+    assert jitquant(*COMPARE, "photos", *PLAIN, "--labels", "y.csv").json["float_top1"] == 1
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
