@@ -13,6 +13,8 @@ from torch import Tensor, nn
 import jitquant
 from jitquant import Call, QuantizationError
 from jitquant._profiling import timing
+from jitquant._reports.advice import what_to_try
+from jitquant._reports.report import MethodFigures, OutputFigures
 
 pytestmark = pytest.mark.usefixtures("untimed")
 BACKENDS = pytest.mark.parametrize("backend", ["torch", "native"])
@@ -213,3 +215,26 @@ def test_bad_input():
     newer._jitquant_origins = (2, *newer._jitquant_origins[1:])
     with pytest.raises(QuantizationError, match="version 2 from a newer jitquant"):
         jitquant.profile(newer, [torch.randn(2, 8)])
+
+
+def test_advice_follows_from_the_figures():
+    def layer(name, sqnr):
+        return jitquant.Layer(
+            name, name, "forward", "aten::linear", "per_row", "jitquant::linear", "", 64, sqnr
+        )
+
+    def flags(**fields):
+        layers = [layer("a", 40), layer("my head", 20), layer("c", 38)]
+        return [step.flags for step in what_to_try(jitquant.Report(layers, "", 4, 1, **fields), None)]
+
+    assert flags() == ["--inputs PATH", "--backend native"]
+    guessed = [
+        MethodFigures("forward", 9, [OutputFigures("", "logits", task="classification", is_guessed=True)])
+    ]
+    assert flags(methods=guessed, agreement_interval=(0.7, 1), target_met=True, backend="native")[:-1] == [
+        "--task classification",
+        "--validation PATH",
+        "--skip 'my head'",
+        "--weight-bits 4",
+    ]
+    assert "--backend native" not in flags(methods=guessed, target_met=False)

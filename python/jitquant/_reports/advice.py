@@ -12,6 +12,7 @@ from jitquant._reports.report import Layer, Report
 
 _NOTABLE_SHARE = 0.05  # of the time
 _DOMINANT_ERROR = 6  # dB below every other layer, which is twice their amplitude
+_WIDE_INTERVAL = 0.05
 _MOSTLY = 0.8  # of the weights
 _CACHED_ATTENTION = "jitquant::cached_attention"
 
@@ -45,6 +46,24 @@ def _for_evidence(report: Report) -> Iterator[Step]:
             "Give sample inputs.",
             "Without them no convolution is quantized, and neither accuracy nor speed is measured.",
             "--inputs PATH",
+        )
+        return
+    outputs = [output for method in report.methods for output in method.outputs]
+    if not any(output.has_named_task for output in outputs):
+        guess = next((output.task for output in outputs if output.is_guessed), "")
+        yield Step(
+            "Name the task.",
+            f"The outputs were judged as {f'{guess}, which is a guess' if guess else 'plain values'}. "
+            "With a task, the report and the search use that task's own measure.",
+            f"--task {guess or 'NAME'}",
+        )
+    low, high = report.agreement_interval or (0, 0)
+    if high - low >= _WIDE_INTERVAL:
+        yield Step(
+            "Judge it on more samples.",
+            f"From {report.decisions:,} decisions, the share that is kept can be anywhere from "
+            f"{text.percent(low)} to {text.percent(high)}.",
+            "--validation PATH",
         )
 
 
@@ -105,9 +124,8 @@ def _for_speed(report: Report, profile: Profile | None) -> Iterator[Step]:
     for entry in profile.not_fused[:2]:
         if entry.share >= _NOTABLE_SHARE and not set(entry.names) <= set(stepped):
             yield Step(
-                f"Look at {entry.op} in {text.some(entry.names, 1)}.",
-                f"It takes {text.percent(entry.share)} of the time, outside the backend's kernels: "
-                f"{entry.reason}.",
+                f"Look at {entry.op}, which takes {text.percent(entry.share)} of the time.",
+                f"In {text.some(entry.names, 1)}, it runs outside the backend's kernels: {entry.reason}.",
             )
 
 

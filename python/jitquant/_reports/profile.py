@@ -12,6 +12,7 @@ from jitquant._reports.tables import Row, align
 
 _FORMAT, _VERSION = "jitquant-profile", 1
 ROWS_SHOWN = 15
+_BUSY_RATIO, _CALL_OVERHEAD_MS = 1.5, 0.5
 
 
 @dataclass(frozen=True)
@@ -130,7 +131,15 @@ def summary_of(profile: Profile) -> list[str]:
     )
     if profile.share_outside_kernels is not None:
         times += f" {text.percent(profile.share_outside_kernels)} of that is outside the backend's kernels."
-    return [times, f"{kernels[profile.backend]}. Threads: {profile.threads}. CPU: {profile.cpu}."]
+    machine = f"{kernels[profile.backend]}. Threads: {profile.threads}. CPU: {profile.cpu}."
+    return [times, machine, *doubts_of(profile)]
+
+
+def doubts_of(profile: Profile) -> list[str]:
+    """An op's time leaves most interruptions out, and the time of a whole call cannot."""
+    if profile.latency_ms < _BUSY_RATIO * profile.timed_ms + _CALL_OVERHEAD_MS:
+        return []
+    return ["A whole call took much longer than its ops, as on a busy machine, so single times may be off."]
 
 
 def label_of(layer: LayerTime) -> str:

@@ -21,7 +21,7 @@ from jitquant._reports.report import Report
 from jitquant.cli._chart import columns_of, legend_of, ticks
 
 _WORST_SHOWN, _OPS_SHOWN = 4, 10
-_FIGURE = re.compile(r"-|exact|-?\d[\d.e-]*( ?(%|dB|ms|[kMG]?B))?")
+_FIGURE = re.compile(r"-|exact|[-<]?\d[\d.e-]*( ?(%|dB|ms|[kMG]?B))?")
 
 
 def page(report: Report, title: str, module: ScriptModule | None, samples: Iterable[Sample] | None) -> str:
@@ -50,6 +50,7 @@ def render(report: Report, title: str, profile: Profile | None = None) -> str:
     environment.filters.update(
         decibels=text.decibels, milliseconds=text.milliseconds, percent=text.percent, label=times.label_of
     )
+    outputs = [output for method in report.methods for output in method.outputs]
     columns = columns_of(report.layers, profile)
     timed = sorted((column for column in columns if column.time), key=lambda column: -column.ms)
     errors = sorted((bar for column in columns for bar in column.errors), key=lambda bar: -bar.percent)
@@ -58,6 +59,7 @@ def render(report: Report, title: str, profile: Profile | None = None) -> str:
         report=report,
         profile=profile,
         headline=tables.headline(report),
+        tasks=sorted({output.task for output in outputs if output.has_named_task}),
         remarks=tables.remarks(report),
         summary=tables.summary_rows(report),
         outputs=_table(tables.OUTPUT_COLUMNS, tables.output_rows(report)),
@@ -65,6 +67,7 @@ def render(report: Report, title: str, profile: Profile | None = None) -> str:
         fusions=_table(tables.FUSION_COLUMNS, tables.fusion_rows(report)),
         steps=_table(tables.STEP_COLUMNS, tables.step_rows(report)),
         ops=profile and times.op_table(profile, _OPS_SHOWN),
+        doubts=times.doubts_of(profile) if profile else [],
         outside=profile and times.not_fused_table(profile),
         rows=[tables.layer_row(layer) for layer in report.layers],
         columns=columns,

@@ -19,6 +19,7 @@ from jitquant._files.archive import Archive, is_flatbuffer, traced_inputs
 from jitquant._files.models import load_model
 from jitquant._quantizing.quantize import preview
 from jitquant._reports import text
+from jitquant._reports.repeats import split_repeats
 from jitquant._reports.report import Layer
 from jitquant._reports.tables import LAYER_COLUMNS, layer_row
 from jitquant.cli import _options
@@ -113,7 +114,7 @@ def inspect(
 
 def _layers(module: ScriptModule, backend: BackendName) -> tuple[list[Layer], bool]:
     try:
-        return jitquant.explain(module), True
+        return split_repeats(jitquant.explain(module), called=())[0], True
     except QuantizationError:
         return preview(module, backend.value), False
 
