@@ -14,7 +14,8 @@ from jitquant._quantizing.trial import Plan, Trial, Unit
 
 MARGIN = 0.8  # of the allowed error, about 1 dB, so that the target holds on other inputs
 _WORTH_OF_MARGIN = 0.4  # as a price: the most time or size that is given for it
-_MISJUDGED, _MOST_RANKINGS = 1.5, 3  # a load so many times its estimate calls for another ranking
+_MISJUDGED, _MOST_RANKINGS = 2.5, 3  # a load so many times its estimate calls for another ranking
+_PRICE_AFTER_MISS = 0.15  # doubles with each miss
 _HOPELESS_LOAD = 3  # a step back with a higher estimate is not tried
 _MOST_CORRECTION = 2
 _LEAST_SAVING = 0.01  # that is worth an attempt
@@ -52,14 +53,17 @@ class Planner:
         """A plan with at least `least` more steps than `start`, which needs more accuracy."""
         self._progress.expect(attempt=3 + self._steps_back // 2)
         if not self._rankings:
-            self.correct(self._try(start.plan, "Trying the plan without steps"), start.load)
+            self._progress.expect(run=self._sensitivity.runs)
+            self.correct(self._try(start.plan, ""), start.load)
             self._rank(start)
         steps = steps_down(start.plan, self._sensitivity.harms, self._prices)
         # The first steps from a plan that failed when converted stay, so that the search cannot return to it.
         floor = with_steps(start.plan, steps[:least]) if start.plan else {}
         now, tried = start, list[Candidate]()
         for misses in itertools.count():
-            taken, expected = _enough(steps, now.load, least * 2 ** max(misses - 1, 0))
+            # A miss may be one sample's bad luck, so the steps after it start small.
+            budget = _PRICE_AFTER_MISS * 2 ** (misses - 1) if misses else math.inf
+            taken, expected = _enough(steps, now.load, least * 2 ** max(misses - 1, 0), budget)
             if tried and sum(step.price for step in taken) > penalty(now.load):
                 break
             now = self._try(with_steps(now.plan, taken), "Stepping layers down")
@@ -115,19 +119,18 @@ class Planner:
     def _try(self, plan: Plan, phase: str) -> Candidate:
         with self._progress.timing("attempt"):
             load = self._trial.load(plan) * self._correction
-        layers = sum(len(unit.names) for unit in plan)
-        self._progress.show(
-            phase, f": with {layers} stepped down, the error is {load:.0%} of what is allowed"
-        )
+        if plan:
+            layers = sum(len(unit.names) for unit in plan)
+            self._progress.show(phase, f": with {layers}, the error is {load:.0%} of what is allowed")
         return Candidate(plan, load)
 
 
-def _enough(steps: list[Step], load: float, least: int) -> tuple[list[Step], float]:
-    """The first steps that should bring the load within the margin, and the load that they should leave."""
+def _enough(steps: list[Step], load: float, least: int, budget: float) -> tuple[list[Step], float]:
+    """The first steps that should reach the margin or use up `budget`, and the load that they should leave."""
     total = left = sum(step.harm for step in steps)
     for count, step in enumerate(steps, 1):
-        left -= step.harm
+        left, budget = left - step.harm, budget - step.price
         expected = load * (left / total) if left > 1e-9 * total else 0
-        if count >= least and expected <= 0.9 * MARGIN:
+        if count >= least and (expected <= 0.9 * MARGIN or budget <= 0):
             return steps[:count], expected
     return steps, 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
@@ -12,12 +13,13 @@ from jitquant._quantizing.trial import Plan, Trial, Unit
 
 _PARTS = 4  # into which a group is split
 _NEGLIGIBLE = 0.01  # a group with less of the total is not looked into
-_MOST_CANDIDATES = 32  # samples of a method, among which the hardest are sought
+_MOST_CANDIDATES = 32  # samples of a method, among which those to rank on are sought
+_OUTLIER = 10  # times the median error; DETR's ties reached 5
 _CALLS_IN_ORDER = 32
 _GROSS_NOISE = 5e-3  # 23 dB below a layer's signal
 _MOST_LOAD = 1e6
 # Effort follows from shapes, so that the same model and inputs always give the same file.
-_WORK_OF_RUN, _MOST_CALLS = 8e9, 4
+_WORK_OF_RUN, _LEAST_CALLS, _MOST_CALLS = 8e9, 2, 4
 _WORK_OF_RANKING, _LEAST_RUNS, _MOST_RUNS = 4e11, 16, 64
 
 
@@ -27,8 +29,8 @@ class Sensitivity:
     def __init__(self, trial: Trial, judge: Judge, progress: Progress) -> None:
         self._trial, self._judge, self._progress = trial, judge, progress
         work = max(trial.work, 1)
-        self._calls = max(1, min(_MOST_CALLS, int(_WORK_OF_RUN / work)))
-        self._runs = max(_LEAST_RUNS, min(_MOST_RUNS, int(_WORK_OF_RANKING / (work * self._calls))))
+        self._calls = max(_LEAST_CALLS, min(_MOST_CALLS, int(_WORK_OF_RUN / work)))
+        self.runs = max(_LEAST_RUNS, min(_MOST_RUNS, int(_WORK_OF_RANKING / (work * self._calls))))
         self.harms = {unit: [0.0] * len(unit.rungs) for unit in trial.units}
         # Each layer's own SQNR, by the precision that it stepped to; "" for none.
         self.errors = {"": trial.layer_errors(spread_samples(judge, self._calls))}
@@ -37,8 +39,8 @@ class Sensitivity:
         """Shares out `load`, which the plan has, among the units that it leaves quantized."""
         trial, progress = self._trial, self._progress
         rungs = {unit: rung for unit in trial.units if (rung := plan.get(unit, 0)) + 1 < len(unit.rungs)}
-        progress.expect(run=self._runs)
-        picks = hardest_samples(self._judge, self._calls, lambda picks: trial.error(plan, picks))
+        progress.expect(run=self.runs)
+        picks = samples_to_rank_on(self._judge, self._calls, lambda picks: trial.error(plan, picks))
         errors = {
             precision: trial.layer_errors(picks, precision) for precision in ("", "per_row", "weight_only")
         }
@@ -52,7 +54,7 @@ class Sensitivity:
             return harm
 
         own = {unit: noises[unit][rung] for unit, rung in rungs.items()}
-        measured = measure_harm(own, harm_of, self._runs, progress.is_late)
+        measured = measure_harm(own, harm_of, self.runs, progress.is_late)
         progress.expect(run=0)
         total = sum(measured.values())
         for unit, rung in rungs.items():
@@ -84,14 +86,23 @@ def spread_samples(judge: Judge, calls: int) -> list[int]:
     return [index for group in groups for index in group[:: -(-len(group) // calls)]]
 
 
-def hardest_samples(judge: Judge, calls: int, error_on: Callable[[list[int]], float]) -> list[int]:
-    """Like `spread_samples`, but those with the largest error. A layer that clips may spoil only a few."""
-    candidates = spread_samples(judge, _MOST_CANDIDATES)
-    groups = _by_method(judge, candidates)
+def samples_to_rank_on(judge: Judge, calls: int, error_on: Callable[[list[int]], float]) -> list[int]:
+    """Like `spread_samples`, but chosen by their errors.
+
+    A sample with a large error is often near a tie, which any noise tips over, so it would blame all layers
+    alike. Those with small errors rank better, unless a few stand far out, as where a layer clips.
+    """
+    groups = _by_method(judge, spread_samples(judge, _MOST_CANDIDATES))
     if judge.reference.has_state or all(len(group) <= calls for group in groups):
         return spread_samples(judge, calls)
-    errors = {index: error_on([index]) for index in candidates}
-    return sorted(index for group in groups for index in sorted(group, key=lambda i: -errors[i])[:calls])
+    picks = []
+    for group in groups:
+        errors = {index: error_on([index]) for index in group}
+        ordered = sorted(group, key=errors.__getitem__)
+        stands_out = errors[ordered[-1]] > _OUTLIER * statistics.median_low(errors.values())
+        middle = max(len(ordered) * 3 // 8, calls)
+        picks += ordered[-calls:] if stands_out else ordered[middle - calls : middle]
+    return sorted(picks)
 
 
 def _by_method(judge: Judge, positions: Sequence[int]) -> list[list[int]]:
