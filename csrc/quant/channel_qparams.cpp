@@ -109,6 +109,20 @@ void chooseForGroup(const std::vector<const Layer*>& group, Calibration& calibra
   for (const Layer* layer : group) chosen[layer] = byProbe.at(layer->probes[0]);
 }
 
+// Bias correction adds a constant, which suits a feature map. It would drown the quiet parts of a sequence,
+// or of a tensor that spans orders of magnitude, and those are why such a layer is not static.
+at::Tensor meansOfFeatureMap(const Layer& layer, Calibration& calibration, StaticValues& statics) {
+  constexpr double kEnoughValues = 256, kMaxShareLost = 0.5;
+  const auto [channels, dims] = inputLayoutOf(layer.node, statics);
+  const auto seen =
+      dims < 2 || layer.hasLearnedQParams ? std::nullopt : calibration.channels(layer.probes[0], dims);
+  const auto isWide = [&](int64_t probe) { return calibration.shareLost(probe) > kMaxShareLost; };
+  if (!seen || seen->stats.channels() != channels || seen->stats.count() < kEnoughValues ||
+      std::ranges::any_of(layer.probes, isWide))
+    return {};
+  return seen->stats.mean().to(at::kFloat);
+}
+
 }  // namespace
 
 std::pair<int64_t, int64_t> inputLayoutOf(Node* layer, StaticValues& statics) {
@@ -132,6 +146,11 @@ InputQParams chooseChannelQParams(const Layers& layers, Calibration& calibration
   InputQParams chosen;
   for (const auto& group : groupsSharingKeys(readers, keysOf))
     chooseForGroup(group, calibration, statics, chosen);
+  for (const Layer& layer : layers) {
+    const bool readsFloats = layer.has(Precision::PerRow) || layer.has(Precision::WeightOnly);
+    if (!readsFloats || !layer.node || !hasFamily(layer.node, Family::Conv) || layer.probes.empty()) continue;
+    chosen[&layer].means = meansOfFeatureMap(layer, calibration, statics);
+  }
   return chosen;
 }
 

@@ -75,9 +75,13 @@ void roundMatrix(const float* weights, int64_t n, int64_t k, int64_t taps, runti
   });
 }
 
-void roundWeightOnly(const float* weights, int64_t n, int64_t k, const runtime::PackedMatrix& packed) {
-  runtime::layOutInt8(weights, n, k, packed,
-                      [](Int8Row& row, const float* own) { row.roundForDepthwise(own); });
+void roundWeightOnly(const float* weights, int64_t n, int64_t k, int64_t taps,
+                     const runtime::PackedMatrix& packed) {
+  runtime::layOutInt8(weights, n, k, packed, [&](Int8Row& row, const float* own) {
+    row.roundForDepthwise(own);
+    for (int64_t channel = 0; taps > 1 && channel < k / taps; ++channel)
+      cancelErrorsOverTaps(row, channel, taps, k / taps, [](int64_t) { return true; });
+  });
 }
 
 void roundDepthwise(const float* weights, int64_t channels, int64_t taps,

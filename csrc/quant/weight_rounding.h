@@ -12,7 +12,8 @@ void roundMatrix(const float* weights, int64_t n, int64_t k, int64_t taps, runti
                  const runtime::PackedMatrix& packed);
 
 // For a layer that multiplies in float. It has no 16-bit accumulators, so each weight gets all 8 bits.
-void roundWeightOnly(const float* weights, int64_t n, int64_t k, const runtime::PackedMatrix& packed);
+void roundWeightOnly(const float* weights, int64_t n, int64_t k, int64_t taps,
+                     const runtime::PackedMatrix& packed);
 
 // `weights` is [channels][taps].
 void roundDepthwise(const float* weights, int64_t channels, int64_t taps,

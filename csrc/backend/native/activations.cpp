@@ -9,9 +9,11 @@ ActivationPlacement placeActivations(const Layers& layers, QParamSource& source)
   for (const Layer& layer : layers) {
     if (!layer.node || !hasRule(layer.node, Rule::Weighted)) continue;
     const bool isStatic = layer.has(Precision::Static);
-    placement.layers[&layer] = {
-        isStatic || layer.has(Precision::PerRow) ? source.channelQParams(layer) : std::nullopt,
-        isStatic ? source.outputRange(layer) : at::Tensor(), source.typicalInputSize(layer)};
+    placement.layers[&layer] = {isStatic || layer.has(Precision::PerRow) || layer.has(Precision::WeightOnly)
+                                    ? source.channelQParams(layer)
+                                    : std::nullopt,
+                                isStatic ? source.outputRange(layer) : at::Tensor(),
+                                source.typicalInputSize(layer)};
   }
   return placement;
 }

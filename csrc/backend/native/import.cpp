@@ -56,8 +56,9 @@ void importInputQParams(GemmOp& op, const ActivationPlacement& placement) {
   const auto& [perChannel, outputRange, inputSize] = found->second;
   Builder builder = Builder::before(op.node);
   if (!op.layer->has(Precision::Static)) {
-    if (perChannel && (perChannel->factors != 1).any().item<bool>())
+    if (perChannel && perChannel->factors.defined() && (perChannel->factors != 1).any().item<bool>())
       op.inputFactors = builder.constant(perChannel->factors);
+    if (perChannel && perChannel->means.defined()) op.inputMeans = builder.constant(perChannel->means);
     return;
   }
   if (perChannel) {

@@ -65,7 +65,8 @@ std::pair<at::Tensor, at::Tensor> roundMatrices(const at::Tensor& given, const r
   if (geometry.isDepthwise()) {
     roundDepthwise(weights, count, k, target(0));
   } else if (isWeightOnly) {
-    for (int64_t i = 0; i < count; ++i) roundWeightOnly(weights + i * n * k, n, k, target(i));
+    for (int64_t i = 0; i < count; ++i)
+      roundWeightOnly(weights + i * n * k, n, k, geometry.taps(), target(i));
   } else {
     for (int64_t i = 0; i < count; ++i)
       roundMatrix(weights + i * n * k, n, k, geometry.taps(), type, target(i));
@@ -116,16 +117,19 @@ void WeightPacker::packLayer(Weights& weights, const runtime::Geometry& geometry
                     ? builder.call("aten::repeat", {weights.bias.get(), std::vector{geometry.phases()}})
                     : shift;
   const bool isStatic = gemm && gemm->isStatic();
-  if (isStatic) {
+  if (isStatic || (gemm && gemm->inputMeans)) {
     Value* values =
         geometry.isDepthwise()
             ? builder.script("def f(packed: Tensor):\n    return packed.t().unsqueeze(1).float()", {packed})
             : builder.script(kUnpack, {packed, geometry.gemmN(), geometry.gemmK()});
-    shift = builder.script(
-        "def f(values: Tensor, zeros: Tensor):\n    return (values * zeros).sum([2]).flatten()",
-        {values, byColumn(gemm->inputZeroPoints)});
+    if (isStatic)
+      shift = builder.script(
+          "def f(values: Tensor, zeros: Tensor):\n    return (values * zeros).sum([2]).flatten()",
+          {values, byColumn(gemm->inputZeroPoints)});
     if (gemm->inputMeans) {
-      Value* means = byColumn(builder.call("aten::div", {gemm->inputMeans.get(), gemm->inputFactors.get()}));
+      Value* means = gemm->inputMeans.get();
+      means =
+          byColumn(gemm->inputFactors ? builder.call("aten::div", {means, gemm->inputFactors.get()}) : means);
       bias = builder.call("aten::sub",
                           {bias, builder.script(kMeanError, {values, scalesAndSums, matrices, means}), 1});
     }
