@@ -18,8 +18,9 @@ _MISJUDGED, _MOST_RANKINGS = 2.5, 3  # a load so many times its estimate calls f
 _PRICE_AFTER_MISS = 0.15  # doubles with each miss
 _HOPELESS_LOAD = 3  # a step back with a higher estimate is not tried
 _MOST_CORRECTION = 2
-_LEAST_SAVING = 0.01  # that is worth an attempt
-_LARGE_BYTES, _MANY_UNITS, _STEPS_BACK_IF_LARGE, _STEPS_BACK = 100e6, 1000, 6, 10
+_LEAST_SAVING = 0.01  # steps that save less are tried together
+# Attempts to take steps back, by the multiply-adds that they take.
+_WORK_OF_TAKING_BACK, _LEAST_ATTEMPTS, _MOST_ATTEMPTS = 2e12, 4, 10
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,8 @@ def penalty(load: float) -> float:
 class Planner:
     def __init__(self, trial: Trial, sensitivity: Sensitivity, prices: Prices, progress: Progress) -> None:
         self._trial, self._sensitivity, self._prices, self._progress = trial, sensitivity, prices, progress
-        is_large = len(trial.units) >= _MANY_UNITS or prices.float_size > _LARGE_BYTES
-        self._steps_back = _STEPS_BACK_IF_LARGE if is_large else _STEPS_BACK
+        affordable = int(_WORK_OF_TAKING_BACK / max(trial.work_of_load, 1))
+        self._attempts_back = max(_LEAST_ATTEMPTS, min(_MOST_ATTEMPTS, affordable))
         self._rankings = 0
         self._correction = 1.0
 
@@ -51,7 +52,7 @@ class Planner:
 
     def descend(self, start: Candidate, least: int) -> Candidate:
         """A plan with at least `least` more steps than `start`, which needs more accuracy."""
-        self._progress.expect(attempt=3 + self._steps_back // 2)
+        self._progress.expect(attempt=3 + self._attempts_back // 2)
         if not self._rankings:
             self._progress.expect(run=self._sensitivity.runs)
             self.correct(self._try(start.plan, ""), start.load)
@@ -80,7 +81,7 @@ class Planner:
         """Undoes the steps that turn out not to be needed: several at a time, and fewer after a miss."""
         refused = {(unit, rung - 1) for unit, rung in floor.items()}
         fewest, most = 1, math.inf
-        for attempts in range(self._steps_back, 0, -1):
+        for attempts in range(self._attempts_back, 0, -1):
             steps = self._batch_back(best, refused, fewest, most)
             if not steps or self._progress.is_late():
                 break
@@ -110,7 +111,7 @@ class Planner:
                 break
             batch.append(step)
             load, saving = load + step.harm, saving + step.price
-        return batch if saving >= _LEAST_SAVING or len(batch) == len(now.plan) - 1 else []
+        return batch
 
     def _rank(self, now: Candidate) -> None:
         self._rankings += 1
@@ -126,7 +127,7 @@ class Planner:
 
 
 def _enough(steps: list[Step], load: float, least: int, budget: float) -> tuple[list[Step], float]:
-    """The first steps that should reach the margin or use up `budget`, and the load that they should leave."""
+    """The first steps that should reach the margin or use up `budget`, and the load expected then."""
     total = left = sum(step.harm for step in steps)
     for count, step in enumerate(steps, 1):
         left, budget = left - step.harm, budget - step.price

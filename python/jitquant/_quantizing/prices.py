@@ -9,6 +9,8 @@ from jitquant._quantizing.trial import Plan, Trial, Unit
 
 _LEAST_SLOWING = 0.1  # of a layer's time: the estimates are too rough to call any step free
 _LEAST_PRICE = 1e-6
+# The estimates cover only the layers, which in DETR took a third of the result's time but all of its size.
+_WEIGHT_OF_TIME = 0.5
 
 
 class Prices:
@@ -39,7 +41,7 @@ class Prices:
         slowing = max(
             self.time(plan) - self._least_time, _LEAST_SLOWING * sum(unit.rungs[0].time for unit in plan)
         )
-        return slowing / self._least_time + self.size(plan) / self._least_size - 1 + _LEAST_PRICE * len(plan)
+        return self._price(slowing, self.size(plan) - self._least_size) + _LEAST_PRICE * len(plan)
 
     def of_step(self, plan: Plan, unit: Unit, upper: int, lower: int) -> float:
         """Of one unit's step between two rungs, with what it does to its neighbours in `plan`."""
@@ -47,7 +49,10 @@ class Prices:
         around = {other: plan.get(other, 0) for other in self.neighbours(unit)}
         links = [self._time_of_links(self._links_at[unit], around | {unit: rung}) for rung in (upper, lower)]
         slowing = max(after.time + links[1] - before.time - links[0], _LEAST_SLOWING * before.time)
-        return slowing / self._least_time + (after.size - before.size) / self._least_size + _LEAST_PRICE
+        return self._price(slowing, after.size - before.size) + _LEAST_PRICE
+
+    def _price(self, time: float, size: float) -> float:
+        return _WEIGHT_OF_TIME * time / self._least_time + size / self._least_size
 
     def neighbours(self, unit: Unit) -> list[Unit]:
         others = (other for index in sorted(self._links_at[unit]) for other in self._units_on(index))

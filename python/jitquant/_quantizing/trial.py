@@ -68,6 +68,11 @@ class Trial:
             if (name.rpartition("/")[0] or "forward") in methods
         )
 
+    @property
+    def work_of_load(self) -> float:
+        samples = self._judge.samples
+        return self.work * len(samples) / max(len({sample.method for sample in samples}), 1)
+
     def load(self, plan: Plan) -> float:
         """The share of the allowed error that the plan uses, on all samples."""
         self._select(plan, others=0)
