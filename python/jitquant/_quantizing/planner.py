@@ -16,7 +16,6 @@ MARGIN = 0.8  # of the allowed error, about 1 dB, so that the target holds on ot
 _WORTH_OF_MARGIN = 0.4  # as a price: the most time or size that is given for it
 _MISJUDGED, _MOST_RANKINGS = 2.5, 3  # a load so many times its estimate calls for another ranking
 _PRICE_AFTER_MISS = 0.15  # doubles with each miss
-_HOPELESS_LOAD = 3  # a step back with a higher estimate is not tried
 _MOST_CORRECTION = 2
 _LEAST_SAVING = 0.01  # steps that save less are tried together
 # Attempts to take steps back, by the multiply-adds that they take.
@@ -104,8 +103,6 @@ class Planner:
         """The steps back that the estimates allow, or else the `fewest` that are likeliest to pass."""
         batch, load, saving = list[Step](), now.load, 0.0
         for step in steps_back(now.plan, self._sensitivity.harms, self._prices, refused):
-            if now.load + step.harm > _HOPELESS_LOAD:
-                continue
             pays = penalty(load + step.harm) - penalty(load) < step.price
             if saving >= _LEAST_SAVING and (len(batch) >= most or (len(batch) >= fewest and not pays)):
                 break

@@ -89,7 +89,7 @@ def test_attempts_do_not_convert_the_model(monkeypatch):
     model, inputs = convs(6), images()
     plain = checked(model, inputs)[1]
     conversions.clear()
-    assert checked(model, inputs, min_sqnr=plain.sqnr + 3)[1].target_met
+    assert checked(model, inputs, min_sqnr=plain.sqnr + 6)[1].target_met
     assert len(conversions) == 2 < len(attempts)
 
 

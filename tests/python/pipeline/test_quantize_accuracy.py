@@ -77,6 +77,7 @@ def test_none_turns_the_control_off():
     assert [layer.sqnr > 30 for layer in result.report.layers[:4]] == [True, True, True, False]
 
 
+@pytest.mark.filterwarnings("ignore:the accuracy target costs most of the gain")
 def test_higher_targets_cost_more_layers():
     model, inputs = stack(fragile=()), rows()
     plain = quantize(model, inputs)
@@ -88,6 +89,7 @@ def test_higher_targets_cost_more_layers():
     assert 0 == counts[0] < counts[1] < counts[2] <= 6
 
 
+@pytest.mark.filterwarnings("ignore:the accuracy target costs most of the gain")
 def test_the_worst_output_decides():
     model = compiled("return {'loud': self.a(x) * 1e3, 'quiet': [self.b(x)]}", b=Fragile())
     assert "b.layer" in reverted(quantize(model, rows()))
@@ -164,6 +166,7 @@ class Accumulator(nn.Module):
 
 
 @pytest.mark.parametrize("kind", ["conv", "fragile"])
+@pytest.mark.filterwarnings("ignore:the accuracy target costs most of the gain")
 def test_stateful_model_is_compared_from_the_same_state(kind):
     layer, inputs = (conv(), images()) if kind == "conv" else (nn.Sequential(faithful(), Fragile()), rows())
     model = torch.jit.script(Accumulator(layer).eval())
