@@ -17,7 +17,7 @@ struct ChannelQParams {
 using InputQParams = std::unordered_map<const Layer*, ChannelQParams>;
 
 // Layers that read one tensor get the same qparams. Those with learned qparams, or without statistics, get
-// none.
+// none. A per_row convolution may have just factors and means, and a weight_only one just means.
 InputQParams chooseChannelQParams(const Layers& layers, Calibration& calibration, StaticValues& statics);
 
 // [2, channels]: the minimum and maximum of each channel of a static layer's result, with headroom. Undefined
