@@ -9,8 +9,6 @@ For torch's kernel, which has one range, csrc/quant/rows.cpp writes such a layer
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch.fx import GraphModule, Node
 
 from jitquant.fx._aten.nodes import op_name
@@ -33,8 +31,7 @@ def _unstretch(layer: Node) -> None:
     divided, offsets = source_of(stretched), source_of(result)
     if op_name(divided) != "div" or op_name(source_of(divided)) != "sub":
         return
-    operands: Any = source_of(divided).args
-    rows, low = operands[:2]
+    rows, low = source_of(source_of(divided)), source_of(divided).args[1]
     if not isinstance(low, Node) or op_name(low) != "amin" or low.args[0] is not rows:
         return
     if result.args[1:] != (layer, divided.args[1]) or low not in offsets.args:

@@ -35,7 +35,7 @@ class InputShape:
         )
 
     def dynamic_dims(self) -> dict[int, Any]:
-        return {axis: Dim.AUTO(max=most) for axis, most in enumerate(self.most) if self.least[axis] != most}  # type: ignore[call-arg]
+        return {axis: Dim.AUTO(max=most) for axis, most in enumerate(self.most) if self.least[axis] != most}
 
 
 def input_shapes(program: ExportedProgram) -> list[InputShape]:
@@ -78,7 +78,7 @@ def shapes_seen_in(calls: Iterable[tuple[Any, ...]]) -> tuple[tuple[Any, ...], A
     alike = [shape for shape in shapes if list(map(len, shape)) == ranks]
     dims = (
         {
-            axis: Dim.AUTO(max=_HEADROOM * max(sizes))  # type: ignore[call-arg]
+            axis: Dim.AUTO(max=_HEADROOM * max(sizes))
             for axis, sizes in enumerate(zip(*of_one_tensor, strict=True))
             if len(set(sizes)) > 1
         }

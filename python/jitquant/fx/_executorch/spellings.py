@@ -26,7 +26,8 @@ def decompose(program: ExportedProgram, kept_whole: Iterable[Any]) -> ExportedPr
     table.update(_DECOMPOSITIONS)
     if any("conv" in op_name(node) or "pool" in op_name(node) for node in all_nodes(program.graph_module)):
         table[aten._softmax.default] = _softmax_of_rows
-    return program.run_decompositions(table)
+    decomposed: ExportedProgram = program.run_decompositions(table)
+    return decomposed
 
 
 def respell(module: GraphModule) -> None:
