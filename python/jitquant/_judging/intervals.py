@@ -42,11 +42,11 @@ class Ratio:
     def add(self, samples: Tensor | int, hits: Tensor | float, totals: Tensor | float = 1.0) -> None:
         """`samples` has the number of each item's sample. The three broadcast."""
         given = (torch.as_tensor(part, dtype=torch.float64) for part in (samples, hits, totals))
-        numbers, hits, totals = (part.flatten() for part in torch.broadcast_tensors(*given))
+        numbers, numerators, denominators = (part.flatten() for part in torch.broadcast_tensors(*given))
         numbers = numbers.long()
-        self.hits += torch.bincount(numbers % GROUPS, hits, GROUPS)
-        self.totals += torch.bincount(numbers % GROUPS, totals, GROUPS)
-        self.samples.add(numbers[totals > 0])
+        self.hits += torch.bincount(numbers % GROUPS, numerators, GROUPS)
+        self.totals += torch.bincount(numbers % GROUPS, denominators, GROUPS)
+        self.samples.add(numbers[denominators > 0])
 
     def share(self) -> Score | None:
         return share_of(self.hits, self.totals, self.samples.count)

@@ -24,14 +24,14 @@ class OwnCaches:
         self._latest: dict[str, dict[torch.Size, list[tuple[Tensor, Tensor]]]] = {}
 
     def record(self, method: str, want: Any, got: Any) -> None:
-        self._latest[method] = by_shape = defaultdict(list)
+        self._latest[method] = defaultdict(list)
         for ours, theirs in zip(tensors_in(want), tensors_in(got), strict=False):
             if (
                 _may_be_cache(ours)
                 and is_plain(theirs)
                 and (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
             ):
-                by_shape[ours.shape].append((ours, theirs))
+                self._latest[method][ours.shape].append((ours, theirs))
 
     def put_into(self, sample: Sample) -> Sample:
         """The tokens stay float's, so that one changed token does not spoil the later steps."""

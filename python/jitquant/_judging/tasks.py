@@ -22,7 +22,7 @@ TASKS = {
     "classification": TaskRules("agreement", 0.9, ("axis",)),
     "binary": TaskRules("agreement", 0.9, ("threshold",)),
     "segmentation": TaskRules("mean_iou", 0.8, ("axis", "threshold")),
-    "detection": TaskRules("f1", 0.85, ("threshold", "iou")),
+    "detection": TaskRules("f1", 0.9, ("threshold", "iou")),
     "embedding": TaskRules("cosine", 0.99, ("axis",)),
     "ranking": TaskRules("rank_correlation", 0.95, ("axis",)),
     "image": TaskRules("psnr", 35.0, ("peak",)),
@@ -93,6 +93,7 @@ def assignments(task: TaskArgument | None) -> tuple[Assignment, ...]:
     """Reads the `task` argument of `quantize`."""
     if task is None:
         return ()
+    entries: list[tuple[str, Any]]
     if isinstance(task, Mapping):
         entries = [(str(output), named) for output, named in task.items()]
     elif isinstance(task, list | tuple):

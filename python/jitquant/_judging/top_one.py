@@ -43,7 +43,7 @@ class Answers:
         first = self._samples[-1] + 1 if self._samples else 0
         self._samples += torch.arange(first, first + rows).repeat_interleave(chosen.numel() // rows).tolist()
         self._chosen += chosen.flatten().long().tolist()
-        return chosen.numel()
+        return int(chosen.numel())
 
     def accuracy(self, labels: Tensor, source: str) -> Score:
         """Raises if the labels do not fit the answers. `source` names them in the message."""
