@@ -23,6 +23,22 @@ at::Tensor copyOnWriteIfLarge(const at::Tensor& tensor) {
   return at::_lazy_clone(tensor);
 }
 
+// The code of a result runs on the CPU, so the devices that it shows to its caller are that too.
+IValue withCpuDevices(const IValue& value, const TypePtr& type) {
+  const auto isDevice = [](const TypePtr& part) { return part->kind() == c10::TypeKind::DeviceObjType; };
+  if (value.isDevice()) return value.toDevice().is_meta() ? value : IValue(c10::Device(at::kCPU));
+  if (std::ranges::none_of(type->containedTypes(), isDevice)) return value;
+  if (value.isList()) {
+    const c10::impl::GenericList list = value.toList().copy();
+    for (size_t i = 0; i < list.size(); ++i) list.set(i, withCpuDevices(list.get(i), list.elementType()));
+    return list;
+  }
+  if (!value.isGenericDict()) return value;
+  const c10::impl::GenericDict dict = value.toGenericDict().copy();
+  for (const auto& entry : dict) entry.setValue(withCpuDevices(entry.value(), dict.valueType()));
+  return dict;
+}
+
 Module emptyModule(const c10::QualifiedName& name, const std::shared_ptr<Unit>& unit) {
   Module module(name, unit, true);
   module.register_attribute("training", c10::BoolType::get(), false);
@@ -88,7 +104,8 @@ class Assembler {
         const IValue value = module.type()->getConstant(i);
         if (name.starts_with('_') || value.isNone() || !keepChain(path) || mirror(module).hasattr(name))
           continue;
-        mirror(module).type()->addConstant(name, value);
+        mirror(module).type()->addConstant(name,
+                                           program_.wasPorted ? withCpuDevices(value, value.type()) : value);
       }
     });
   }
@@ -143,6 +160,7 @@ class Assembler {
     const size_t index = owner.type()->getAttributeSlot(name);
     const TypePtr type = owner.type()->getAttribute(index);
     keepSourceUnitFor(type);
+    if (program_.wasPorted) value = withCpuDevices(value, type);
     target.register_attribute(name, type, value, owner.type()->is_parameter(index),
                               owner.type()->is_buffer(index));
     return type;

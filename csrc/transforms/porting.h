@@ -6,7 +6,8 @@
 
 namespace jitquant {
 
-// Device constants, autocast's casts, and the convolutions that freezing fuses for cuDNN or MIOpen.
+// Devices in the code and in attributes, pinned memory, autocast's casts, and the convolutions that freezing
+// fuses for cuDNN or MIOpen.
 void moveToCpu(Program& program, Warnings& warnings);
 
 // From torch.utils.mkldnn and optimize_for_inference. Refuses an op that it does not know.
