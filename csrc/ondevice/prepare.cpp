@@ -16,6 +16,7 @@
 #include "quant/qparam_sources.h"
 #include "transforms/branches.h"
 #include "transforms/flatten.h"
+#include "transforms/subnormals.h"
 
 namespace jitquant {
 namespace {
@@ -105,6 +106,8 @@ class DevicePreparer {
     StaticValues statics(program);
     Layers layers = findLayers(program, statics);
     assignSchemes(layers, settings_);
+    if (const FlushedWeights found = flushTinyWeights(program, statics); found.flushed > 0)
+      warnings_.push_back(found.describe());
     plan(program, layers, settings_, {}, backend_, nullptr, statics);
     warnOfSaturation(layers, settings_, backend_, warnings_);
 
@@ -113,6 +116,7 @@ class DevicePreparer {
     result.protocol.addReset(layers);
     removeProbeCalls(*method.graph);
     const Layers alwaysReached = addFloatFallbacks(layers, statics);
+    flushBiases(layers, statics);
     DeviceSource source(settings_, bookkeeping_, name_);
     backend_.lower({program, layers, settings_, source, statics, Lowering::Plain});
     finishLowering(program, layers);
@@ -125,6 +129,16 @@ class DevicePreparer {
     result.protocol.addQuantized(method.graph);
     layers_.insert(layers_.end(), layers.begin(), layers.end());
     return result;
+  }
+
+  // Training on the device may yet make them subnormal. Rounding takes care of the weights.
+  static void flushBiases(const Layers& layers, StaticValues& statics) {
+    for (const Layer& layer : layers) {
+      const bool hasBias = hasFamily(layer.node, Family::Linear) || hasFamily(layer.node, Family::Conv);
+      if (!hasBias || layer.has(Precision::Float) || !statics.tensor(layer.node->input(2))) continue;
+      Builder builder = Builder::before(layer.node);
+      layer.node->replaceInput(2, insertFlush(builder, layer.node->input(2)));
+    }
   }
 
   void removeProbeCalls(Graph& graph) const {

@@ -13,6 +13,7 @@
 #include "transforms/canonical/canonicalize.h"
 #include "transforms/fold.h"
 #include "transforms/speed/fold_affine.h"
+#include "transforms/subnormals.h"
 #include "transforms/writes.h"
 
 namespace jitquant {
@@ -102,6 +103,10 @@ Module prepareWith(const Module& module, Settings settings, const TunedOptions& 
         {.foldsInputs = isCalibrated,
          .hasPerTensorOutputs = isCalibrated && !backend.capabilities().perChannelActivations});
   }
+  // For `quantize`, the survey of the float model gives this warning.
+  if (const FlushedWeights found = flushTinyWeights(program, statics);
+      found.flushed > 0 && !settings.isTuned())
+    warnings.push_back(found.describe());
   if (settings.mode != Mode::Dynamic) foldComputedWeights(program, layers, statics);
   plan(program, layers, settings, choices, backend, nullptr, statics);
   warnOfSaturation(layers, settings, backend, warnings);

@@ -6,6 +6,7 @@
 #include "pipeline/class_heads.h"
 #include "pipeline/interface.h"
 #include "transforms/flatten.h"
+#include "transforms/subnormals.h"
 
 namespace jitquant {
 namespace {
@@ -118,6 +119,11 @@ Survey survey(const Module& module, const std::vector<std::string>& keep) {
         allNodes(graph), [](Node* node) { return isAnyOf(node, {"aten::grad", "aten::backward"}); });
     describe(graph.outputs()[0], {method.path(), {}}, selectedValues(graph, statics), vocabulary, statics,
              result.outputs);
+  }
+  // Or float would be slow to judge by, and int8 would get the credit for that.
+  if (const FlushedWeights found = flushTinyWeights(program, statics); found.flushed > 0) {
+    program.wasPorted = true;
+    result.warnings.push_back(found.describe() + ", also in the float model that is compared and timed");
   }
   if (program.wasPorted) result.ported = assemble(program, {.keepConstants = true, .shareTensors = true});
   return result;

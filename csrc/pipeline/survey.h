@@ -29,6 +29,7 @@ struct Survey {
   bool hasState = false;
   bool differentiates = false;  // so it cannot run without gradients
   std::vector<OutputFacts> outputs = {};
+  Warnings warnings = {};
 };
 
 // `keep` is as in TunedOptions.

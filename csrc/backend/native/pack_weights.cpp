@@ -24,10 +24,12 @@ def f(values: Tensor, scales_and_sums: Tensor, matrices: Tensor, means: Tensor) 
     return ((values * scales_and_sums[0].reshape([values.size(0), -1, 1]) - matrices) * means).sum([2]).flatten()
 )";
 
-// See runtime::ChannelRow.
+// See runtime::ChannelRow. An output whose weights are all zero has the smallest normal float for a scale,
+// which would make subnormal products, and those are slow.
 constexpr const char* kChannelTable = R"(
 def f(scales_and_sums: Tensor, scale: float, bias: Tensor, shift: Tensor) -> Tensor:
-    return torch.stack([scales_and_sums[0] * scale, bias, scales_and_sums[1], shift])
+    scales = (scales_and_sums[0].hardshrink(1e-36) * scale).hardshrink(1e-36)
+    return torch.stack([scales, bias.hardshrink(1e-36), scales_and_sums[1], shift])
 )";
 
 std::string nameOf(OpKind kind) {
