@@ -4,10 +4,11 @@
 #include <pybind11/stl.h>
 
 #include "backend/native/native_backend.h"
-#include "backend/xnnpack/xnnpack_backend.h"
 #include "backend/torch/torch_backend.h"
+#include "backend/xnnpack/xnnpack_backend.h"
 #include "layers/names.h"
 #include "ondevice/prepare.h"
+#include "pipeline/batches.h"
 #include "pipeline/input_ranges.h"
 #include "pipeline/pipeline.h"
 #include "pipeline/prepared_format.h"
@@ -142,6 +143,9 @@ void bindPipeline(py::module_& core) {
   core.def("preview", [](const Module& module, const Backend& backend) {
     return toRows(run([&](Warnings&) { return preview(module, backend); }));
   });
+  core.def("too_small_for_per_row", [](const Module& prepared, const Backend& backend) {
+    return run([&](Warnings&) { return tooSmallForPerRow(prepared, backend); });
+  });
   core.def("folded_layers",
            [](const Module& module) { return toRows(run([&](Warnings&) { return foldedLayers(module); })); });
   core.def("layer_aliases", [](const Module& prepared) { return aliasesIn(bookkeepingOf(prepared)); });
@@ -155,7 +159,11 @@ void bindPipeline(py::module_& core) {
 
 py::tuple surveyAsTuple(const Module& module, const std::vector<std::string>& keep) {
   constexpr std::array kKinds{"values", "logits", "channel_logits", "probabilities", "odds", "projection"};
-  const Survey found = run([&](Warnings&) { return survey(module, keep); });
+  const Survey found = run([&](Warnings& warnings) {
+    Survey result = survey(module, keep);
+    warnings = result.warnings;
+    return result;
+  });
   py::list outputs;
   for (const auto& [method, position, kind, axis, isSelected] : found.outputs)
     outputs.append(py::make_tuple(method, position, kKinds.at(static_cast<size_t>(kind)), axis, isSelected));

@@ -6,7 +6,9 @@
 #include "ops/table.h"
 #include "quant/equalize.h"
 #include "quant/flow.h"
+#include "quant/pictures.h"
 #include "quant/precision.h"
+#include "quant/small_linears.h"
 #include "quant/smooth.h"
 #include "quant/verify.h"
 
@@ -210,6 +212,28 @@ void narrowLinearWeights(Layers& layers, const Choices& choices, StaticValues& s
   }
 }
 
+using LayerTest = std::function<bool(const Layer&)>;
+
+// A static kernel rounds its result to 8 bits, and one that widens its weights does not.
+void keepPrecisionOfPictures(const Program& program, Layers& layers, const LayerTest& isOpen,
+                             StaticValues& statics) {
+  std::unordered_set<Node*> convs;
+  for (const Method& method : program.methods) convs.merge(lastConvsOfPictures(*method.graph, statics));
+  for (Layer& layer : layers) {
+    if (layer.has(Precision::Static) && isOpen(layer) && !layer.hasLearnedQParams &&
+        convs.contains(layer.node))
+      layer.report.precision = Precision::WeightOnly;
+  }
+}
+
+void multiplyInFloat(const std::set<const Layer*>& tooSmall, Precision precision, Layers& layers,
+                     const LayerTest& isOpen) {
+  for (Layer& layer : layers) {
+    if (layer.has(precision) && isOpen(layer) && tooSmall.contains(&layer))
+      layer.report.precision = Precision::WeightOnly;
+  }
+}
+
 std::unordered_set<Node*> differentiatedNodes(const Program& program) {
   std::unordered_set<Node*> nodes;
   for (const Method& method : program.methods)
@@ -283,9 +307,19 @@ void plan(Program& program, Layers& layers, const Settings& settings, const Choi
   storeWeightsOnly(withoutRanges, layers, calledMethods, settings.isTuned(), statics);
   if (backend.capabilities().linearBits == 4) narrowLinearWeights(layers, choices, statics);
 
-  if (calibration && settings.isTuned() && std::ranges::none_of(layers, &Layer::hasLearnedQParams)) {
-    smoothLinearInputs(layers, isOpen, *calibration, statics);
-    if (!backend.capabilities().perChannelActivations) equalizeChannels(layers, *calibration, statics);
+  if (calibration && settings.isTuned()) {
+    const bool hasPerTensorOutputs = !backend.capabilities().perChannelActivations;
+    if (hasPerTensorOutputs) keepPrecisionOfPictures(program, layers, isOpen, statics);
+    const auto tooSmallFor = [&](Precision precision) {
+      return linearsTooSmallFor(precision, layers, backend, *calibration, statics);
+    };
+    const std::set<const Layer*> small = tooSmallFor(Precision::PerRow);
+    multiplyInFloat(tooSmallFor(Precision::Dynamic), Precision::Dynamic, layers, isOpen);
+    if (std::ranges::none_of(layers, &Layer::hasLearnedQParams)) {
+      smoothLinearInputs(layers, isOpen, small, *calibration, statics);
+      if (hasPerTensorOutputs) equalizeChannels(layers, *calibration, statics);
+    }
+    multiplyInFloat(small, Precision::PerRow, layers, isOpen);  // smoothing makes a noisy layer per_row
   }
 
   const auto index = layersByNode(layers);

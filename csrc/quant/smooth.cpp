@@ -10,6 +10,7 @@
 #include "quant/channel_regions.h"
 #include "quant/groups.h"
 #include "transforms/fold.h"
+#include "transforms/subnormals.h"
 
 namespace jitquant {
 namespace {
@@ -84,10 +85,11 @@ using Group = std::vector<Layer*>;
 
 class Smoother {
  public:
-  Smoother(Layers& layers, std::function<bool(const Layer&)> isOpen, Calibration& calibration,
-           StaticValues& statics)
+  Smoother(Layers& layers, std::function<bool(const Layer&)> isOpen, const std::set<const Layer*>& small,
+           Calibration& calibration, StaticValues& statics)
       : layers_(layersByNode(layers)),
         isOpen_(std::move(isOpen)),
+        small_(small),
         calibration_(calibration),
         statics_(statics),
         folder_(statics) {
@@ -245,8 +247,9 @@ class Smoother {
       producers.clear();
     }
     // A layer that has stepped down for accuracy has paid far more than one pass already.
-    const bool isFastest = std::ranges::all_of(group, [](const Layer* layer) {
-      return layer->has(Precision::Dynamic) || layer->has(Precision::Static);
+    const bool isFastest = std::ranges::all_of(group, [&](const Layer* layer) {
+      return layer->has(Precision::Dynamic) || layer->has(Precision::Static) ||
+             (layer->has(Precision::WeightOnly) && small_.contains(layer));
     });
     // A product alone is quicker, as it can overwrite its operand.
     const Smoothing paid = centred.noise * kMinGain < scaled.noise ? centred : scaled;
@@ -267,6 +270,10 @@ class Smoother {
   void replaceOperand(Node* node, size_t index, Value* value) {
     node->replaceInput(index, value);
     folder_.fold(value);  // or each later question about the weight would compute it again
+    // The factor of a channel that the weights all but ignore can be huge.
+    Builder builder = Builder::before(node);
+    node->replaceInput(index, flushIfTiny(builder, node->input(index), statics_));
+    folder_.fold(node->input(index));
   }
 
   void foldInto(const Producer& producer, const Smoothing& smoothing) {
@@ -327,6 +334,7 @@ class Smoother {
 
   const std::unordered_map<Node*, Layer*> layers_;
   const std::function<bool(const Layer&)> isOpen_;
+  const std::set<const Layer*>& small_;
   Calibration& calibration_;
   StaticValues& statics_;
   Folder folder_;
@@ -338,9 +346,10 @@ class Smoother {
 }  // namespace
 
 void smoothLinearInputs(Layers& layers, const std::function<bool(const Layer&)>& isOpen,
-                        Calibration& calibration, StaticValues& statics) {
+                        const std::set<const Layer*>& small, Calibration& calibration,
+                        StaticValues& statics) {
   const at::NoGradGuard noGrad;
-  Smoother(layers, isOpen, calibration, statics).run();
+  Smoother(layers, isOpen, small, calibration, statics).run();
 }
 
 }  // namespace jitquant

@@ -13,8 +13,8 @@
 namespace jitquant {
 
 // A dynamic layer that even this leaves noisy gets per-token qparams, if `isOpen` says that nobody chose for
-// it.
+// it. For the `small` layers, a pass of its own is costly even beside a float product.
 void smoothLinearInputs(Layers& layers, const std::function<bool(const Layer&)>& isOpen,
-                        Calibration& calibration, StaticValues& statics);
+                        const std::set<const Layer*>& small, Calibration& calibration, StaticValues& statics);
 
 }  // namespace jitquant

@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 
+from jitquant._base.extension import core
 from jitquant._judging import measure
 
 pytest.register_assert_rewrite("support", "conformance.check", "passes.harness")
@@ -31,3 +32,9 @@ def untimed(monkeypatch):
         measure, "latencies", lambda _, samples, *__: {sample.method: latencies for sample in samples}
     )
     return latencies
+
+
+@pytest.fixture
+def toy_layers_as_large(monkeypatch):
+    """For tests of the int8 kernels on batches: `auto` would find their layers too small for `per_row`."""
+    monkeypatch.setattr(core, "too_small_for_per_row", lambda *_: [])

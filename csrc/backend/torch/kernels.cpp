@@ -7,6 +7,7 @@
 #include "backend/torch/fallback.h"
 #include "backend/torch/kernel_table.h"
 #include "backend/torch/onednn.h"
+#include "backend/torch/speed.h"
 #include "backend/torch/transposed.h"
 #include "ir/marks.h"
 #include "ops/bias.h"
@@ -19,6 +20,10 @@ namespace {
 // From this many outputs up, copying a 1-D input to pad it costs less than oneDNN's own padding with AMX
 // (measured on Emerald Rapids, 32 to 512 channels).
 constexpr int64_t kMinLongOutputs = 256;
+
+// A lookup's kernel and its reshapes take 13 us to start, which is longer than a small lookup takes in float.
+// Up to this many values, it is quicker to gather the packed rows and unpack them.
+constexpr int64_t kMaxUnpackedValues = 1 << 16;
 
 // The kernels make their output like their first operand, so that one must have the output's shape.
 constexpr const char* kLargerFirst = R"(
@@ -75,8 +80,11 @@ Lowered lowerLinear(Builder& builder, const PlacedOp& op, const StaticCall& call
 
 Lowered lowerConv(Builder& builder, const PlacedOp& op, const Conv& conv, const StaticCall& call,
                   const LoweringContext& context) {
-  const bool isLong = op.layer->outputLength.value_or(kMinLongOutputs) >= kMinLongOutputs;
-  const OneDnnDetours detours(conv, op.inputs[0], {.engine = context.engine, .isLong = isLong},
+  const std::optional<int64_t> length = op.layer->outputLength;
+  const OneDnnDetours detours(conv, op.inputs[0],
+                              {.engine = context.engine,
+                               .isLong = length.value_or(kMinLongOutputs) >= kMinLongOutputs,
+                               .isNarrow = length && isNarrowLine(conv, *length)},
                               context.statics);
   const auto [weight, bias] =
       conv.transposed
@@ -111,6 +119,24 @@ Lowered lowerConv(Builder& builder, const PlacedOp& op, const Conv& conv, const 
   return {kernel, {call.relu && !fusesRelu ? builder.call("aten::relu", {result}) : result}};
 }
 
+Value* insertLookup(Builder& builder, const std::string& kernel, Value* packed, Value* indices, int64_t width,
+                    bool rowwise) {
+  Value* flat =
+      builder.script("def f(indices: Tensor):\n    return indices.reshape([-1]).contiguous()", {indices});
+  Value* found = nullptr;
+  if (rowwise) {  // each index is a bag of its own
+    Value* offsets = builder.script(
+        "def f(flat: Tensor):\n    return torch.arange(flat.numel(), dtype=flat.dtype)", {flat});
+    found = insertBag(builder, kernel, packed,
+                      {flat, offsets, builder.constant(IValue()), builder.constant(false), false});
+  } else {
+    found = builder.call(kernel, {packed, flat, false});
+  }
+  return builder.script(
+      "def f(rows: Tensor, indices: Tensor, width: int):\n    return rows.view(indices.size() + [width])",
+      {found, indices, width});
+}
+
 }  // namespace
 
 std::string Packings::variantFor(const PlacedOp& op, Value* outputScale, StaticValues& statics) {
@@ -139,7 +165,7 @@ Lowered lowerTable(Builder& builder, const PlacedOp& op, StaticValues& statics) 
   Node* node = op.node;
   const RoundedWeight& table = op.weights[0];
   const int bits = op.format.weights == WeightFormat::Table4 ? 4 : 8;
-  const bool isBag = hasFamily(node, Family::Bag), rowwise = table.usesRowExtremes && (isBag || bits == 4);
+  const bool isBag = hasFamily(node, Family::Bag), rowwise = table.usesRowExtremes;
   Value* packed = rowwise ? insertRowwisePack(builder, table.original, bits)
                           : builder.call("quantized::embedding_bag_prepack", {table.quantized},
                                          packedType("quantized.EmbeddingPackedParamsBase"));
@@ -152,21 +178,17 @@ Lowered lowerTable(Builder& builder, const PlacedOp& op, StaticValues& statics) 
   }
   const std::string kernel = rowwise ? bagKernel(bits, true) : "quantized::embedding_byte";
   const int64_t width = statics.tensor(table.original)->size(1);
-  Value* flat = builder.script("def f(indices: Tensor):\n    return indices.reshape([-1]).contiguous()",
-                               {node->input(1)});
-  Value* found = nullptr;
-  if (rowwise) {  // each index is a bag of its own
-    Value* offsets = builder.script(
-        "def f(flat: Tensor):\n    return torch.arange(flat.numel(), dtype=flat.dtype)", {flat});
-    found = insertBag(builder, kernel, packed,
-                      {flat, offsets, builder.constant(IValue()), builder.constant(false), false});
-  } else {
-    found = builder.call(kernel, {packed, flat, false});
-  }
-  Value* rows = builder.script(
-      "def f(rows: Tensor, indices: Tensor, width: int):\n    return rows.view(indices.size() + [width])",
-      {found, node->input(1), width});
-  return {kernel, {rows}};
+  const auto runKernel = [&](Builder& here) {
+    return insertLookup(here, kernel, packed, node->input(1), width, rowwise);
+  };
+  if (!rowwise || bits == 4) return {kernel, {runKernel(builder)}};
+  const auto gatherAndUnpack = [&](Builder& arm) {
+    Value* rows = arm.call("aten::embedding", {packed, node->input(1), -1, false, false});
+    return arm.call("quantized::embedding_bag_byte_unpack", {rows});
+  };
+  Value* count = builder.call("aten::numel", {node->input(1)}, c10::IntType::get());
+  Value* isFew = builder.call("aten::le", {count, kMaxUnpackedValues / width}, c10::BoolType::get());
+  return {kernel, {builder.select(isFew, gatherAndUnpack, runKernel)}};
 }
 
 Lowered lowerWeighted(Builder& builder, const PlacedOp& op, const StaticCall& call,

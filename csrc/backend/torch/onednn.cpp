@@ -150,8 +150,9 @@ OneDnnDetours::OneDnnDetours(const Conv& conv, Value* input, const Options& opti
   const bool hasZeroPoint = !qparams || qparams->zeroPoint != 0;
   // The onednn engine has no FBGEMM. There, whyOneDnnCannotRun has kept all but narrow groups in float.
   usesFbgemm_ =
-      options.engine != at::QEngine::ONEDNN && ((hasZeroPoint && conv.groups > 1) || joinsTapsWrongly(conv) ||
-                                                overrunsBuffer(onOwnPlanes(conv)) || cannotRepack(conv));
+      options.engine != at::QEngine::ONEDNN &&
+      ((hasZeroPoint && conv.groups > 1) || joinsTapsWrongly(conv) || overrunsBuffer(onOwnPlanes(conv)) ||
+       cannotRepack(conv) || (options.isLong && options.isNarrow));
   if (usesFbgemm_) return;
   packed_ = onOwnPlanes(conv);
   planeStep_ = conv.stride[0] / packed_.stride[0];

@@ -23,6 +23,7 @@ class OneDnnDetours {
   struct Options {
     at::QEngine engine;
     bool isLong = false;        // a 1-D input may be so long that padding slows oneDNN down
+    bool isNarrow = false;      // and has so few channels that oneDNN is slower than float in any case
     bool followsTorch = false;  // a convolution without stride, dilation or groups gets no branch
   };
 

@@ -75,6 +75,7 @@ Choice TorchBackend::fastest(const Layer& layer, StaticValues& statics) const {
   if (canBeProduct(layer.node, statics)) {
     if (!layer.outputLength) return {Precision::Static};  // until calibration has shown it
     if (hasDynamicKernels && *layer.outputLength <= kMaxDynamicOutputs) return {Precision::Dynamic};
+    if (isNarrowLine(*conv, *layer.outputLength)) return {Precision::WeightOnly};
   }
   return {conv && gathersTooSlowly(*conv) ? Precision::WeightOnly : Precision::Static};
 }

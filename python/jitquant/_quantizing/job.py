@@ -77,6 +77,13 @@ class Job:
         """The least and the greatest value that calibration gave each weighted layer."""
         return core.input_ranges(self._prepared)
 
+    def keep_rows_apart(self) -> None:
+        """For inputs that come in batches: no linear layer has one range for all of their rows."""
+        names = [x.name for x in self.planned if x.precision == "dynamic" and x.op == "aten::linear"]
+        with self._backend.in_use() as backend:
+            small = set(core.too_small_for_per_row(self._prepared, backend) if names else [])
+        self.defaults = {name: ("weight_only" if name in small else "per_row", "") for name in names}
+
     def make_callable(self, path: str) -> bool:
         """Returns whether the model had to be prepared again for that. What calibration has seen is kept."""
         if not path or path in self._keep:
@@ -117,4 +124,5 @@ class Job:
         self.fixed = from_recipe | choices.from_skip(self._skip, named, aliases, paths)
         if from_recipe:  # they may need probes that the default plan does not
             self._prepared = self._prepared_with(from_recipe, self._notes)
-        self.reference = Reference(self._model, self._keep)
+        with self._notes.from_core():
+            self.reference = Reference(self._model, self._keep)

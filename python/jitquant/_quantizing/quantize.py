@@ -142,10 +142,7 @@ def quantize(
         float_top_one = top_one(job.reference.module)  # before the search, as the labels may not fit
         batched = judge.batch_axis is not None
         if batched and mode == "auto":
-            linears = (
-                layer for layer in job.planned if layer.precision == "dynamic" and layer.op == "aten::linear"
-            )
-            job.defaults = {layer.name: ("per_row", "") for layer in linears}
+            job.keep_rows_apart()
 
         _LOG.info("Quantizing")
         search = Search(job, judge, math.inf if max_seconds is None else started + max_seconds)

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_structure, tree_unflatten
 
 import jitquant
 import jitquant.ondevice
+from jitquant._base.extension import core
 from jitquant._judging import measure
 
 # Each entry is a flow through `jitquant.quantize`, both for programs and for single ops.
@@ -26,7 +27,10 @@ QUANTIZE_OPTIONS = {
 
 
 def quantized(model, inputs, **options):
-    with mock.patch.object(measure, "_SECONDS", 0):  # timing would take longer than all the rest
+    with (
+        mock.patch.object(measure, "_SECONDS", 0),  # timing would take longer than all the rest
+        mock.patch.object(core, "too_small_for_per_row", return_value=[]),  # or no program would reach it
+    ):
         return jitquant.quantize(model, copy.deepcopy(inputs), min_sqnr=None, **options)
 
 

@@ -10,7 +10,10 @@ from torch.ao.quantization import default_per_channel_qconfig
 import jitquant
 from jitquant import Call, QuantizationError
 
-pytestmark = [pytest.mark.usefixtures("untimed"), pytest.mark.filterwarnings("ignore::UserWarning")]
+pytestmark = [
+    pytest.mark.usefixtures("untimed", "toy_layers_as_large"),
+    pytest.mark.filterwarnings("ignore::UserWarning"),
+]
 
 
 class Speech(nn.Module):

@@ -13,7 +13,7 @@ from torch.utils.mkldnn import to_mkldnn
 import jitquant
 
 pytestmark = [
-    pytest.mark.usefixtures("untimed"),
+    pytest.mark.usefixtures("untimed", "toy_layers_as_large"),
     pytest.mark.filterwarnings("ignore::UserWarning", "ignore::torch.jit.TracerWarning"),
 ]
 

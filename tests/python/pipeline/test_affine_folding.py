@@ -11,7 +11,7 @@ import jitquant
 from pipeline.tools import compiled, ops_run, precisions, tensor_bytes, tracks, tuned
 
 pytestmark = [
-    pytest.mark.usefixtures("untimed"),
+    pytest.mark.usefixtures("untimed", "toy_layers_as_large"),
     pytest.mark.filterwarnings("ignore::UserWarning"),
     pytest.mark.parametrize("backend", ["torch", "native"]),
 ]

@@ -200,7 +200,7 @@ def test_the_pass_sends_a_weight_that_is_computed_at_run_time_to_fbgemm():
 )
 def test_a_long_line_with_a_zero_point_is_padded_before_the_kernel(length, has_zero_point, padding):
     """With AMX, oneDNN's own padding would take longer than float, and megabytes for each new length."""
-    geometry = Geometry(32, 32, (7,), (length,), padding=(3,), has_zero_point=has_zero_point)
+    geometry = Geometry(80, 80, (7,), (length,), padding=(3,), has_zero_point=has_zero_point)
     model, inputs = chain(geometry.layer()), [(geometry.input(),)]
     quantized = reloaded(tuned(model, inputs))
     assert precisions(quantized) == {"0": "static"}
@@ -209,3 +209,13 @@ def test_a_long_line_with_a_zero_point_is_padded_before_the_kernel(length, has_z
     others = [(x,), (x[0],), (x[:0],), (x[..., :1],)]
     assert_close(run(model, others), run(quantized, others), 25)
     assert_identical(quantized(x), quantized(x.mT.contiguous().mT))
+
+
+def test_a_long_narrow_line_does_not_reach_onednn():
+    """With AMX it would take two or three times as long as float."""
+    geometry = Geometry(32, 32, (7,), (2000,), padding=(3,))
+    model, inputs = chain(geometry.layer()), [(geometry.input(),)]
+    quantized = FLOWS["quantize"](model, inputs)
+    assert precisions(quantized) == {"0": "static"}
+    assert not kernel_calls(quantized, *inputs[0]).onednn
+    assert_close(run(model, inputs), run(quantized, inputs), 25)

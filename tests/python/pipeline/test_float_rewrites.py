@@ -8,7 +8,7 @@ from torch import nn
 from pipeline.tools import compiled, precisions, tensor_bytes, tracks, tuned
 
 pytestmark = [
-    pytest.mark.usefixtures("untimed"),
+    pytest.mark.usefixtures("untimed", "toy_layers_as_large"),
     pytest.mark.filterwarnings("ignore::UserWarning", "ignore::torch.jit.TracerWarning"),
     pytest.mark.parametrize("backend", ["torch", "native"]),
 ]

@@ -27,7 +27,7 @@ import jitquant
 from jitquant import QuantizationError, quantize
 from pipeline.tools import assert_accounted_for, compiled, layers, precisions, records, tracks
 
-pytestmark = pytest.mark.usefixtures("untimed")
+pytestmark = pytest.mark.usefixtures("untimed", "toy_layers_as_large")
 
 
 def mixed():

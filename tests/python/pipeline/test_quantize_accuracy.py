@@ -25,7 +25,7 @@ from torch import nn
 from jitquant import Report, quantize
 from pipeline.tools import compiled, layers, precisions, tracks
 
-pytestmark = pytest.mark.usefixtures("untimed")
+pytestmark = pytest.mark.usefixtures("untimed", "toy_layers_as_large")
 
 
 class Fragile(nn.Module):

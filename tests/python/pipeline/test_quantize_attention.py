@@ -25,7 +25,7 @@ from pipeline.tools import (
     tuned,
 )
 
-pytestmark = pytest.mark.usefixtures("untimed")
+pytestmark = pytest.mark.usefixtures("untimed", "toy_layers_as_large")
 
 
 # Projections

@@ -10,7 +10,7 @@ from torch import nn
 from jitquant import quantize
 from pipeline.tools import assert_accounted_for, compiled, layers, ops_run, precisions, tracks
 
-pytestmark = pytest.mark.usefixtures("untimed")
+pytestmark = pytest.mark.usefixtures("untimed", "toy_layers_as_large")
 
 
 def sizes(channels, least=7):
@@ -34,7 +34,7 @@ PADS = [(0, 1, 0, 1), (1, 2, 1, 2), (1, 0, 1, 0), (1, 1, 1, 1), (0, 0, 0, 0), (3
 def test_depthwise_conv_after_padding(window, stride, pad):
     depthwise = nn.Conv2d(8, 8, window, stride, groups=8)
     code = f"return self.b(F.relu6(self.depthwise(F.pad(self.a(x), {list(pad)}))))"
-    model = compiled(code, a=nn.Conv2d(4, 8, 1), depthwise=depthwise, b=nn.Conv2d(8, 4, 1))
+    model = compiled(code, a=nn.Conv2d(4, 8, 1), depthwise=depthwise, b=nn.Conv2d(8, 8, 1))
     quantized = quantize(model, batches(2, 4, 12, 12), min_sqnr=None).module
     assert set(precisions(tracks(model, quantized, sizes(4, window), 22)).values()) == {"static"}
     assert kinds(quantized)["aten::quantize_per_tensor"] == 1

@@ -26,7 +26,7 @@ from pipeline.tools import (
     tuned,
 )
 
-pytestmark = pytest.mark.usefixtures("untimed")
+pytestmark = pytest.mark.usefixtures("untimed", "toy_layers_as_large")
 
 
 # Short 1-D convolutions
@@ -171,7 +171,7 @@ def test_1d_convs_hand_on_their_layout(capture, name):
     inputs = batches(2, 4, 40) + batches(1, 4, 5)
     model = torch.jit.trace(model, inputs[0]) if capture == "trace" else model
     with engine(name):
-        quantized = tracks(model, tuned(model, inputs), [*inputs, (torch.randn(4, 9),)], 25)
+        quantized = tracks(model, tuned(model, inputs, mode="static"), [*inputs, (torch.randn(4, 9),)], 25)
         assert quantized(*inputs[0]).is_contiguous()
     assert kernels(quantized) == {"quantized::conv1d": 2}
 
@@ -203,7 +203,7 @@ def test_a_large_image_is_interleaved_by_a_shuffle(channels, name):
 
 
 def test_a_file_with_residuals_runs_the_same_kernels_under_every_engine():
-    parts = {"a": nn.Conv2d(16, 16, 1), "b": nn.Conv2d(16, 16, 3, padding=1), "c": nn.Conv2d(16, 4, 1)}
+    parts = {"a": nn.Conv2d(16, 16, 1), "b": nn.Conv2d(16, 16, 3, padding=1), "c": nn.Conv2d(16, 8, 1)}
     model, inputs = (
         compiled("y = self.a(x); return self.c((self.b(y) + y).relu())", **parts),
         batches(2, 16, 9, 9),
