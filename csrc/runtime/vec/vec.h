@@ -41,9 +41,10 @@ constexpr float kInfinity = __builtin_inff();
 
 using Words = uint32_t __attribute__((vector_size(sizeof(Floats))));
 using Bytes = uint8_t __attribute__((vector_size(sizeof(Floats))));
-using LooseInts = int32_t __attribute__((vector_size(sizeof(Floats)), aligned(1), may_alias));
-typedef Floats LooseFloats __attribute__((aligned(4)));  // an alias declaration cannot lower the alignment
-using LooseWord = int32_t __attribute__((aligned(1), may_alias));
+// In an alias declaration, clang ignores an alignment that is lower than the type's.
+typedef int32_t LooseInts __attribute__((vector_size(sizeof(Floats)), aligned(1), may_alias));
+typedef Floats LooseFloats __attribute__((aligned(4)));
+typedef int32_t LooseWord __attribute__((aligned(1), may_alias));
 using LooseFloat = float __attribute__((may_alias));
 
 constexpr int64_t min(int64_t a, int64_t b) {
