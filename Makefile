@@ -16,8 +16,10 @@ CONFIGURE := $(BIN)/cmake -S . -G Ninja --log-level=WARNING "-DPython_EXECUTABLE
 # install replaces the file where cp would write into it, under a process that has it loaded.
 PLACE_EXTENSION := install -C build/_C.*.so build/csrc/runtime/libjitquant_runtime.* python/jitquant/ && \
 	rm -f python/jitquant/_built_for.txt
+CONDA_CREATE = micromamba create --quiet --yes --override-channels --channel conda-forge --prefix "$(CURDIR)/$(@D)"
+torch_dir = $$($(1) -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])")
 
-.PHONY: demo build test test-avx2 test-arm lint sanitize googletest clean
+.PHONY: demo build test test-avx2 test-arm test-old-torch old-torch-models runtime-wheel lint sanitize googletest clean
 .NOTPARALLEL:
 
 demo: build
@@ -47,12 +49,45 @@ test-avx2: .venv/installed-dev build
 # The native kernels for Arm, under qemu. On Debian, this needs g++-aarch64-linux-gnu and qemu-user.
 test-arm: .venv/installed googletest
 	$(BIN)/cmake -S tests/kernels -B build-arm -G Ninja --log-level=WARNING -DJITQUANT_WERROR=$(WERROR) \
-		-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
-		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc
+		--toolchain "$(CURDIR)/cmake/aarch64-linux-gnu.cmake"
 	$(BIN)/cmake --build build-arm --parallel $(JOBS)
 	qemu-aarch64 -cpu max -L /usr/aarch64-linux-gnu build-arm/jitquant_kernel_tests --gtest_brief=1
 	qemu-aarch64 -cpu cortex-a72 -L /usr/aarch64-linux-gnu build-arm/jitquant_kernel_tests --gtest_brief=1 \
 		--gtest_filter='Isas.*:Linear.*'
+
+# Models that the oldest torch saves are quantized here. Each old torch then runs them, with a runtime of its own.
+OLD_TORCHES ?= 2.1.2 2.6.0
+OLDEST_PYTHON := build-conda/torch-$(firstword $(OLD_TORCHES))/bin/python
+test-old-torch: $(OLD_TORCHES:%=test-torch-%)
+
+old-torch-models: .venv/installed-dev build build-conda/torch-$(firstword $(OLD_TORCHES))/created
+	rm -rf build-old-models
+	PYTHONPATH=tests/python $(OLDEST_PYTHON) tests/old_torch/save_floats.py build-old-models
+	PYTHONPATH=tests/python $(BIN)/python tests/old_torch/save_results.py build-old-models
+
+OLD_TORCH_OPTIONS = -G Ninja --log-level=WARNING "-DJITQUANT_TORCH_DIR=$(CURDIR)/build-conda/torch-$*"
+test-torch-%: old-torch-models build-conda/torch-%/created
+	$(BIN)/cmake -S csrc/runtime -B build-torch-$* $(OLD_TORCH_OPTIONS) -DJITQUANT_WERROR=$(WERROR)
+	$(BIN)/cmake --build build-torch-$* --parallel $(JOBS)
+	$(BIN)/cmake --install build-torch-$* --prefix build-torch-$*/installed
+	$(BIN)/cmake -S tests/old_torch/hosts -B build-torch-$*/hosts $(OLD_TORCH_OPTIONS) \
+		"-DCMAKE_PREFIX_PATH=$(CURDIR)/build-torch-$*/installed"
+	$(BIN)/cmake --build build-torch-$*/hosts
+	JITQUANT_MODELS=build-old-models JITQUANT_BUILD=build-torch-$* \
+		build-conda/torch-$*/bin/python -m pytest -q tests/old_torch
+
+# The runtime alone, as a wheel in dist/. It is linked against glibc 2.28, as torch's own wheels are.
+MACHINE := $(shell uname -m)
+CONDA_PLATFORM := linux-$(subst x86_64,64,$(MACHINE))
+runtime-wheel: .venv/installed build-conda/clang/created
+	$(INSTALL) auditwheel patchelf
+	rm -rf build-wheel/*.whl
+	CXX="$(CURDIR)/build-conda/clang/bin/$(MACHINE)-conda-linux-gnu-clang++" CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) \
+		$(BIN)/python -m pip wheel --no-deps --wheel-dir build-wheel ./runtime-wheel \
+		-Cbuild-dir="$(CURDIR)/build-wheel/cmake" -Ccmake.define.JITQUANT_WERROR=$(WERROR) \
+		-Ccmake.define.JITQUANT_TORCH_DIR="$(call torch_dir,$(BIN)/python)"
+	$(BIN)/auditwheel repair --plat manylinux_2_28_$(MACHINE) --only-plat --wheel-dir dist \
+		--exclude libtorch_cpu.so --exclude libc10.so build-wheel/*.whl
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -83,7 +118,8 @@ googletest:
 		$$sudo apt-get update -qq && $$sudo apt-get install -y -qq libgtest-dev; }
 
 clean:
-	rm -rf build build-arm build-sanitize python/jitquant/_C.*.so python/jitquant/libjitquant_runtime.* python/jitquant/_built_for.txt
+	rm -rf build build-arm build-sanitize build-old-models build-torch-* build-wheel \
+		python/jitquant/_C.*.so python/jitquant/libjitquant_runtime.* python/jitquant/_built_for.txt
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -95,4 +131,13 @@ $(BIN)/python:
 
 .venv/installed-dev: .venv/installed
 	$(INSTALL) --editable ".[dev]"
+	touch $@
+
+build-conda/clang/created:
+	$(CONDA_CREATE) clangxx_$(CONDA_PLATFORM)=19 sysroot_$(CONDA_PLATFORM)=2.28
+	touch $@
+
+.PRECIOUS: build-conda/torch-%/created
+build-conda/torch-%/created:
+	$(CONDA_CREATE) python=3.11 'pytorch=$*=cpu_mkl*' 'numpy<2' pytest
 	touch $@
