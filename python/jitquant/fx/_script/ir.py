@@ -141,7 +141,7 @@ def _constant(node: Any) -> Any:
     if output.type().kind() == "TensorType" and isinstance(value, int | float):
         return Number(value, None)
     if isinstance(value, Tensor) and value.dim() == 0 and value.dtype in (torch.int64, torch.float64):
-        return Number(value.item(), value.dtype)
+        return Number(value.item(), value.dtype, is_literal=True)
     return value
 
 

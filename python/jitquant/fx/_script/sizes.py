@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -35,6 +35,8 @@ class Number:
 
     value: Any
     dtype: torch.dtype | None  # None if it promotes like a Python number.
+    # A constant of the graph, which is what a Python number becomes in a saved file.
+    is_literal: bool = field(default=False, compare=False)
 
     def tensor(self) -> Tensor:
         dtype = self.dtype or torch.result_type(torch.empty((), dtype=torch.bool), self.value)
@@ -58,12 +60,15 @@ def compute(kind: str, args: list[Any]) -> Number | None:
 
 
 def as_operand(kind: str, args: list[Any]) -> list[Any]:
-    """Turns `x * tensor(2)` back into `x * 2`, where both have the same dtype."""
-    if _name(kind) in _TAKE_NUMBERS and isinstance(args[0], Tensor) and isinstance(args[1], Number):
-        is_same = args[1].dtype is None or (args[0].dim() > 0 and args[0].is_floating_point())
-        if is_same:
-            return [args[0], args[1].value, *args[2:]]
-    return args
+    """Turns `x * tensor(2)` back into `x * 2`, where TorchScript does so or both have the same dtype."""
+    if _name(kind) not in _TAKE_NUMBERS or not isinstance(args[1], Number):
+        return args
+    first, number, *rest = args
+    is_plain_op = not kind.endswith("_") and not (kind == "aten::div" and rest)
+    is_same = isinstance(first, Tensor) and (
+        number.dtype is None or (first.dim() > 0 and first.is_floating_point())
+    )
+    return [first, number.value, *rest] if is_same or (number.is_literal and is_plain_op) else args
 
 
 def _name(kind: str) -> str:

@@ -78,6 +78,13 @@ def _convolution(*args: Any) -> Any:
     return op(*named_args)
 
 
+def _max_pool1d(values: Tensor, *args: Any) -> Tensor:
+    """Exporting ATen's op fixes the length."""
+    kernel, stride, padding, dilation, ceil_mode = args
+    window = [1, *kernel], [1, *(stride or kernel)], [0, *padding], [1, *dilation]
+    return torch.max_pool2d(values.unsqueeze(-2), *window, ceil_mode).squeeze(-2)
+
+
 def _new_tensor(data: Any, dtype: torch.dtype | None, device: Any, requires_grad: bool = False) -> Tensor:
     """Made by factories: the numbers may be symbols, and the body of a cond can hold no constant tensor."""
     if isinstance(data, Tensor):
@@ -98,6 +105,7 @@ _REWRITES: dict[str, Callable[..., Any]] = {
     "aten::_saturate_weight_to_fp16": lambda weight: weight.clamp(-_FP16_MAX, _FP16_MAX),
     "aten::_convolution": _convolution,
     "aten::convolution": _convolution,
+    "aten::max_pool1d": _max_pool1d,
     "aten::tensor": _new_tensor,
     "aten::as_tensor": _new_tensor,
     "prim::data": Tensor.detach,
@@ -126,11 +134,18 @@ def call_op(step: Step, args: list[Any], function: Callable[..., Any] | None = N
     for formal, arg in zip(schema.arguments, args, strict=False):
         enum = _ENUMS.get(str(formal.real_type).removeprefix("Optional[").removesuffix("]"))
         arg = enum[arg] if enum and isinstance(arg, int) else arg
+        if _takes_no_symbols(formal.real_type):  # Then the size is fixed.
+            arg = map_items(lambda item: int(item) if isinstance(item, torch.SymInt) else item, arg)
         if formal.kwarg_only:
             keywords[formal.name] = arg
         else:
             positional.append(arg)
     return (function or step.op)(*positional, *args[len(schema.arguments) :], **keywords)
+
+
+def _takes_no_symbols(formal: Any) -> bool:
+    element = formal.getElementType() if formal.kind() == "ListType" else formal
+    return bool(element.kind() == "IntType")
 
 
 def _call_on_quantized(step: Step, args: list[Any]) -> Any:
@@ -152,5 +167,5 @@ def _call_on_quantized(step: Step, args: list[Any]) -> Any:
     is_view = "dropout" in name or any(result.alias_info for result in schema_of_op(step.op).returns)
     return map_items(
         lambda x: source.holding(x, is_view=is_view) if x.is_floating_point() else x,
-        call_op(step, plain(args)),
+        call_op(step, plain(args), _REWRITES.get(step.kind)),
     )

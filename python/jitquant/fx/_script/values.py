@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from jitquant.fx._script.quantized import Quantized
@@ -26,7 +27,7 @@ def map_parts(function: Callable[[Any], Any], value: Any) -> Any:
         if isinstance(item, Quantized):
             codes, scale, zero_point = map(function, (item.current_codes(), item.scale, item.zero_point))
             return Quantized(codes, scale, zero_point, item.axis)
-        return Number(function(item.value), item.dtype) if isinstance(item, Number) else function(item)
+        return replace(item, value=function(item.value)) if isinstance(item, Number) else function(item)
 
     return map_items(visit, value)
 
