@@ -66,6 +66,11 @@ class OnnxExport(Export):
         self.runtime = f"ONNX Runtime {onnxruntime.__version__}"
         self._fixed = _non_tensors(tree_leaves(example))
         self._outputs, self._spec = output_arguments(program), program.call_spec
+        self._complex = {
+            node.name
+            for node in program.graph.nodes
+            if isinstance(value := node.meta.get("val"), Tensor) and value.is_complex()
+        }
 
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
@@ -90,6 +95,10 @@ class OnnxExport(Export):
         }
         results = map(torch.from_numpy, self._session.run(None, feed))
         leaves = [arg.value if isinstance(arg, ConstantArgument) else next(results) for arg in self._outputs]
+        leaves = [
+            torch.view_as_complex(leaf) if arg.name in self._complex else leaf
+            for arg, leaf in zip(self._outputs, leaves, strict=True)
+        ]
         return tree_unflatten(leaves, self._spec.out_spec)
 
 

@@ -303,6 +303,15 @@ class AlignedAntialias(Base):
         return torch.nn.functional.interpolate(x[None, None], 3, None, "bilinear", True, antialias=True)
 
 
+class Projects(Base):
+    def __init__(self):
+        super().__init__()
+        self.lstm = torch.nn.LSTM(8, 6, proj_size=3)
+
+    def forward(self, x):
+        return self.lstm(x[:, None])[0]
+
+
 class Eigenvalues(Base):
     def forward(self, x):
         return torch.linalg.eigvalsh(x.t() @ x)
@@ -317,6 +326,7 @@ class Eigenvalues(Base):
         (lambda: scripted(SumPool), "divisor_override"),
         (lambda: scripted(PadsPastItsStride), "output_padding as large as its stride"),
         (lambda: scripted(AlignedAntialias), "antialiases with aligned corners"),
+        (lambda: scripted(Projects), r"projections \(proj_size\)"),
         (lambda: scripted(Eigenvalues), "could not be written as ONNX.*eigh"),
     ],
 )

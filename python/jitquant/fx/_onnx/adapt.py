@@ -1,7 +1,8 @@
-"""Where torch's ops mean more than ONNX's: edits to a program that close the gap, and refusals."""
+"""Where torch's ops mean more than ONNX's: edits to a program that close the gap."""
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import torch
@@ -9,53 +10,21 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_symbols, is_concrete_int, statically_known_true
 
-from jitquant._base.errors import QuantizationError
-from jitquant.fx._aten.aliases import find_state
-from jitquant.fx._aten.nodes import all_nodes, arguments, op_name, set_argument
-from jitquant.fx._onnx.translations import for_each
+from jitquant.fx._aten.nodes import all_nodes, arguments, dtype_of, op_name, set_argument
+from jitquant.fx._onnx.opset import for_each
 
 aten = torch.ops.aten
 
 
 def adapt(program: ExportedProgram) -> None:
-    _refuse_what_would_be_lost(program)
     _state_fixed_sizes(program)
     _squeeze_only_ones(program)
     _concatenate_only_equal_ranks(program)
+    _stack_only_equal_dtypes(program)
     _widen_indices_of_bags(program)
-
-
-def _refuse_what_would_be_lost(program: ExportedProgram) -> None:
-    """The exporter drops these without a word, or writes a file that cannot run."""
-    for node in find_state(program.module()):
-        kind = "attribute" if node.op == "get_attr" else "input"
-        raise QuantizationError(
-            f"a call changes the {kind} '{node.target}', and an ONNX model has no state: "
-            "take the old value as an input, and return the new one"
-        )
-    for node in all_nodes(program.graph_module):
-        if arguments(node).get("divisor_override") is not None:
-            raise QuantizationError(f"'{node.name}' has a divisor_override, which ONNX pools lack")
-        factors = [arguments(node).get(name) for name in ("scales", "scales_d", "scales_h", "scales_w")]
-        if any(isinstance(factor, float) and not factor.is_integer() for factor in factors):
-            raise QuantizationError(f"'{node.name}' resizes by both a size and a fraction; ONNX takes one")
-        if op_name(node).endswith("_aa") and arguments(node)["align_corners"]:
-            raise QuantizationError(
-                f"'{node.name}' antialiases with aligned corners, which ONNX does otherwise"
-            )
-        if _pads_past_its_stride(node):
-            raise QuantizationError(
-                f"'{node.name}' has an output_padding as large as its stride, which ONNX Runtime refuses"
-            )
-
-
-def _pads_past_its_stride(node: Node) -> bool:
-    given = arguments(node)
-    if "output_padding" not in given or not given.get("transposed", True):
-        return False
-    dims = given["weight"].meta["val"].dim() - 2
-    paddings, strides = (for_each(dims, given[name]) for name in ("output_padding", "stride"))
-    return any(padding >= stride for padding, stride in zip(paddings, strides, strict=True))
+    _take_angles_by_atan2(program)
+    _add_masks_by_or(program)
+    _give_max_pools_a_value_for_each_axis(program)
 
 
 def _squeezed_dims(node: Node) -> list[int]:
@@ -66,12 +35,16 @@ def _squeezed_dims(node: Node) -> list[int]:
 
 
 def _sizes_that_decide(program: ExportedProgram) -> set[Any]:
-    """A program guards a split's number of pieces, and a squeeze's rank. ONNX would keep the example's."""
+    """A program guards a split's pieces, and a squeeze's rank. ONNX would keep the example's."""
     symbols: set[Any] = set()
     for node in all_nodes(program.graph_module):
         given = arguments(node)
-        is_counted = node.target is aten.split.Tensor and isinstance(given["split_size"], int)
-        for dim in [given["dim"]] if is_counted else _squeezed_dims(node):
+        is_counted = node.target is aten.tensor_split.sections or (
+            node.target is aten.split.Tensor and isinstance(given["split_size"], int)
+        )
+        # Whether the spectrum is cut or padded depends on its size.
+        is_resized = node.target is aten.fft_irfft.default and isinstance(given["n"], int)
+        for dim in [given["dim"]] if is_counted or is_resized else _squeezed_dims(node):
             if shape := given["self"].meta["val"].shape:
                 symbols.update(free_symbols(shape[dim]))
     return symbols
@@ -113,6 +86,17 @@ def _concatenate_only_equal_ranks(program: ExportedProgram) -> None:
             set_argument(node, "tensors", [part for part in parts if part.meta["val"].dim() == rank])
 
 
+def _stack_only_equal_dtypes(program: ExportedProgram) -> None:
+    for node in all_nodes(program.graph_module):
+        if node.target is aten.stack.default:
+            dtype = dtype_of(node)
+            parts = [
+                part if dtype_of(part) == dtype else _insert(node, aten._to_copy.default, part, dtype=dtype)
+                for part in arguments(node)["tensors"]
+            ]
+            set_argument(node, "tensors", parts)
+
+
 def _widen_indices_of_bags(program: ExportedProgram) -> None:
     """The exporter's bags take only int64."""
     for node in all_nodes(program.graph_module):
@@ -120,9 +104,35 @@ def _widen_indices_of_bags(program: ExportedProgram) -> None:
             for name in ("indices", "offsets"):
                 narrow = arguments(node)[name]
                 if narrow.meta["val"].dtype != torch.int64:
-                    with node.graph.inserting_before(node):
-                        wide = node.graph.call_function(
-                            aten._to_copy.default, (narrow,), {"dtype": torch.int64}
-                        )
-                    wide.meta["val"] = narrow.meta["val"].long()
-                    set_argument(node, name, wide)
+                    set_argument(node, name, _insert(node, aten._to_copy.default, narrow, dtype=torch.int64))
+
+
+def _take_angles_by_atan2(program: ExportedProgram) -> None:
+    """The exporter's angle of a negative real is -pi, and it takes no translation for a complex op."""
+    for node in all_nodes(program.graph_module):
+        if node.target is aten.angle.default and (source := arguments(node)["self"]).meta["val"].is_complex():
+            parts = _insert(node, aten.view_as_real.default, _insert(node, aten.resolve_conj.default, source))
+            node.target = aten.atan2.default
+            node.args = tuple(_insert(node, aten.select.int, parts, -1, part) for part in (1, 0))
+
+
+def _add_masks_by_or(program: ExportedProgram) -> None:
+    unions = {aten.add.Tensor: aten.logical_or.default, aten.add_.Tensor: aten.logical_or_.default}
+    for node in all_nodes(program.graph_module):
+        if node.target in unions and dtype_of(node) == torch.bool and arguments(node)["alpha"] == 1:
+            node.target, node.args, node.kwargs = unions[node.target], node.args[:2], {}
+
+
+def _give_max_pools_a_value_for_each_axis(program: ExportedProgram) -> None:
+    for node in all_nodes(program.graph_module):
+        if pool := re.match(r"max_pool(\d)d", op_name(node)):
+            for name in ("kernel_size", "stride", "padding", "dilation"):
+                if given := arguments(node)[name]:
+                    set_argument(node, name, for_each(int(pool[1]), given))
+
+
+def _insert(user: Node, target: Any, source: Node, *args: Any, **kwargs: Any) -> Node:
+    with user.graph.inserting_before(user):
+        node = user.graph.call_function(target, (source, *args), kwargs)
+    node.meta["val"] = target(source.meta["val"], *args, **kwargs)
+    return node

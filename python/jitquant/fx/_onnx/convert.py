@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,21 +20,22 @@ from jitquant._base.trees import copied
 from jitquant.fx._aten.torch_private import free_sequence_lengths, script_parameters
 from jitquant.fx._onnx.adapt import adapt
 from jitquant.fx._onnx.names import leaf_names, name_dimensions, name_values
-from jitquant.fx._onnx.resizing import RESIZINGS
+from jitquant.fx._onnx.opset import OPSET
+from jitquant.fx._onnx.refusals import refuse_what_would_be_lost
 from jitquant.fx._onnx.simplify import simplify
-from jitquant.fx._onnx.translations import OPSET, TRANSLATIONS
+from jitquant.fx._onnx.swept_ops import SWEPT_OPS, ops_in
+from jitquant.fx._onnx.translations import TRANSLATIONS
 
 
 def to_onnx(
     program: ExportedProgram, source: ScriptModule, example: tuple[Any, ...], metadata: Mapping[str, str]
 ) -> bytes:
     """`program` was made from `source` and `example`, which give the names."""
+    refuse_what_would_be_lost(program)
+    untested = ops_in(program) - SWEPT_OPS
     adapt(program)
     try:
-        try:
-            model = _translate(program, optimize=True)
-        except Exception:  # The optimizer fails on some sound graphs, such as a chunk of a dynamic dimension.
-            model = _translate(program, optimize=False)
+        model = _translate(program)
         name_values(model, _input_names(source, example), _output_names(program, source, example))
         name_dimensions(model)
         model.metadata_props.update(metadata)
@@ -44,6 +46,12 @@ def to_onnx(
         while cause.__cause__ is not None:
             cause = cause.__cause__
         raise QuantizationError(f"the model could not be written as ONNX: {gist(cause)}") from error
+    if untested:
+        warnings.warn(
+            f"jitquant has not tested the ONNX translation of {', '.join(sorted(untested))}: "
+            "compare the file with the model at the sizes and values that it will get",
+            stacklevel=4,
+        )
     return contents
 
 
@@ -65,18 +73,21 @@ def _output_names(program: ExportedProgram, source: ScriptModule, example: tuple
     return [name for (name, _), argument in pairs if not isinstance(argument, ConstantArgument)]
 
 
-def _translate(program: ExportedProgram, *, optimize: bool) -> ir.Model:
+def _translate(program: ExportedProgram) -> ir.Model:
     # The exporter logs what it skips, such as the ops of torchvision, and none of it is about the model.
     logs = only_errors_from("torch.onnx", "onnxscript", "onnx_ir")
     with logs, no_deprecation_warnings(), free_sequence_lengths():
         exported = torch.onnx.export(
             program,
             opset_version=OPSET,
-            custom_translation_table=TRANSLATIONS | RESIZINGS,
+            custom_translation_table=TRANSLATIONS,
             optimize=False,
             verbose=False,
         )
         assert exported is not None
-        if optimize:
-            simplify(exported.model)
-    return exported.model
+        simplified = exported.model.clone()  # The weights are shared.
+        try:
+            simplify(simplified)
+        except Exception:  # The optimizer fails on some sound graphs, such as a chunk of a dynamic dimension.
+            return exported.model
+    return simplified

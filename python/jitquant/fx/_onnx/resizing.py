@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from onnxscript import ir
 
-from jitquant.fx._onnx.translations import op
+from jitquant.fx._onnx.opset import op
 
 aten = torch.ops.aten
 _FLOAT, _DOUBLE, _INT = ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.INT64
@@ -97,7 +97,7 @@ def _nearest_exact(values: Any, output_size: Sizes, scale_factors: Factors) -> A
     return values
 
 
-def _nearest_exact_to_size(values: Any, output_size: Sizes, scales: float | None = None) -> Any:
+def _nearest_exact_to_size(values: Any, output_size: Sizes, *scales: float | None) -> Any:
     return _nearest_exact(values, output_size, None)
 
 
@@ -133,6 +133,8 @@ RESIZINGS: dict[Any, Callable[..., Any]] = {
     aten.upsample_nearest2d.vec: _nearest,
     aten.upsample_nearest3d.vec: _nearest,
     aten._upsample_nearest_exact1d.default: _nearest_exact_to_size,
+    aten._upsample_nearest_exact2d.default: _nearest_exact_to_size,
+    aten._upsample_nearest_exact3d.default: _nearest_exact_to_size,
     aten._upsample_nearest_exact1d.vec: _nearest_exact,
     aten._upsample_nearest_exact2d.vec: _nearest_exact,
     aten._upsample_nearest_exact3d.vec: _nearest_exact,
