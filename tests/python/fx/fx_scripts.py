@@ -1,7 +1,9 @@
 """TorchScript modules that the tests of both exports share. Each has the inputs of several calls."""
 
 import functools
+from contextlib import nullcontext
 
+import pytest
 import torch
 import torch.nn.functional as F
 from fx_support import randn
@@ -221,6 +223,16 @@ QDQ = list(_QDQ)
 def qdq_case(name):
     build, calls = _QDQ[name]
     return build(), calls
+
+
+def expected_warnings(name):
+    """Around the calls of a Q/DQ case. torch warns of the weights that it clamps to float16."""
+    return pytest.warns(UserWarning, match="weight out of range") if name == "Half" else nullcontext()
+
+
+def finalized():
+    module = torch.jit.script(Mlp().eval().requires_grad_(False))
+    return ao.quantize_dynamic_jit(module, {"": ao.default_dynamic_qconfig})
 
 
 def as_tuple(result):

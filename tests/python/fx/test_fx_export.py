@@ -17,13 +17,14 @@ from fx_scripts import (
     Residual,
     X,
     as_tuple,
+    expected_warnings,
+    finalized,
     qdq_case,
     quantized,
     scripted,
 )
 from fx_support import int8_layers, nodes, sqnr
 from torch import Tensor, nn
-from torch.ao import quantization as ao
 from torch.export import Dim
 
 import jitquant
@@ -46,8 +47,10 @@ def qdq_program(name):
 def test_a_qdq_module_gives_the_same_numbers_at_other_sizes_after_save_and_load(name):
     module, calls = qdq_case(name)
     run = qdq_program(name).module()
-    for inputs in calls:
-        for expected, actual in zip(as_tuple(module(*inputs)), as_tuple(run(*inputs)), strict=True):
+    with expected_warnings(name):
+        results = [as_tuple(module(*inputs)) for inputs in calls]
+    for inputs, wanted in zip(calls, results, strict=True):
+        for expected, actual in zip(wanted, as_tuple(run(*inputs)), strict=True):
             assert sqnr(expected, actual) > 60
 
 
@@ -374,9 +377,8 @@ def test_what_a_program_cannot_do_is_refused(kind, message):
 
 
 def test_a_finalized_module_is_refused_with_advice():
-    finalized = ao.quantize_dynamic_jit(scripted(Mlp), {"": ao.default_dynamic_qconfig})
     with pytest.raises(ValueError, match=r"finalized.*quantized::linear_dynamic.*debug=True"):
-        fx.to_exported_program(finalized, X)
+        fx.to_exported_program(finalized(), X)
 
 
 @pytest.mark.parametrize(

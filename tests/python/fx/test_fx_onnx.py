@@ -9,10 +9,9 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from fx_scripts import QDQ, Base, Mlp, X, as_tuple, qdq_case, scripted
+from fx_scripts import QDQ, Base, Mlp, X, as_tuple, expected_warnings, finalized, qdq_case, scripted
 from fx_support import sqnr
 from torch import Tensor
-from torch.ao import quantization as ao
 
 from jitquant import export_onnx
 
@@ -50,8 +49,10 @@ def test_a_qdq_module_runs_at_other_sizes_with_its_layers_on_int8_kernels(name, 
     module, calls = qdq_case(name)
     export_onnx(module, calls[0], tmp_path / "model.onnx")
     run, kernels = load(tmp_path / "model.onnx")
-    for inputs in calls:
-        for expected, actual in zip(as_tuple(module(*inputs)), run(*inputs), strict=True):
+    with expected_warnings(name):
+        results = [as_tuple(module(*inputs)) for inputs in calls]
+    for inputs, wanted in zip(calls, results, strict=True):
+        for expected, actual in zip(wanted, run(*inputs), strict=True):
             # The kernels round biases to integers.
             assert sqnr(expected, actual) > (30 if name in KERNELS else 60)
     if name in KERNELS:
@@ -320,7 +321,7 @@ class Eigenvalues(Base):
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: ao.quantize_dynamic_jit(scripted(Mlp), {"": ao.default_dynamic_qconfig}), "finalized"),
+        (finalized, "finalized"),
         (lambda: scripted(Stateful), "'a.bias', and an ONNX model has no state"),
         (lambda: scripted(WritesInput), "changes the input 'x'"),
         (lambda: scripted(SumPool), "divisor_override"),
