@@ -258,7 +258,7 @@ x.scatter(1, places, {y|2.0}, reduce={'add'|'multiply'})  # refused
 x.index_add(0, index, y[index]{|, alpha=2}), x.index_copy(1, unique, y[:, unique]), x.index_fill(1, index, -1)
 x.index_reduce(0, index, y[index], 'prod')  # refused
 x.masked_scatter(mask, y), x.select_scatter(v, 0, -1), x.slice_scatter(y[:, 1::2], 1, 1, None, 2)
-x.clone().fill_diagonal_(0)  # fixes sizes
+x.clone().fill_diagonal_(0)  # refused
 x.nonzero(), mask.nonzero(as_tuple=True), torch.where(mask), mask.argwhere()
 F.one_hot(labels, 5)
 torch.isin(places, index)  # refused

@@ -28,28 +28,28 @@ SWEPT_OPS = names("""
     cosh cosine_similarity count_nonzero cross cross_entropy_loss cumprod cumsum deg2rad detach diag
     diag_embed diagonal diff div dot dropout dstack einsum elu embedding embedding_bag empty empty_like eq
     erf erfc exp exp2 expand expand_as expm1 eye feature_alpha_dropout feature_dropout fft_fft fft_fft2
-    fft_ifft fft_ifft2 fft_irfft fft_irfft2 fft_rfft fft_rfft2 fft_rfftn fill fill_diagonal flatten flip
-    fliplr flipud floor floor_divide fmax fmin fmod frac full full_like gather ge gelu glu grid_sampler
-    group_norm gru gt hamming_window hann_window hardshrink hardsigmoid hardswish hardtanh heaviside histc
-    hstack huber_loss hypot im2col imag index index_add index_copy index_fill index_put index_select inner
-    instance_norm isclose isfinite isinf isnan isneginf isposinf item kl_div kron l1_loss layer_norm le
-    leaky_relu lerp linalg_cross linalg_det linalg_matrix_norm linalg_norm linalg_vecdot linalg_vector_norm
-    linear linspace log log10 log1p log2 log_sigmoid log_softmax logaddexp logaddexp2 logcumsumexp logdet
-    logical_and logical_not logical_or logical_xor logit logspace logsumexp lstm lt mH mT masked_fill
-    masked_scatter masked_select matmul max max_pool1d_with_indices max_pool2d max_pool2d_with_indices
-    max_pool3d max_pool3d_with_indices max_unpool2d maximum mean meshgrid min minimum mish mm movedim
-    mse_loss mul multinomial mv nan_to_num nanmean nansum narrow ne neg new_empty new_full new_ones
-    new_zeros nll_loss_nd nonzero nonzero_numpy normal numpy_T one_hot ones ones_like outer pad
-    pairwise_distance permute pixel_shuffle pixel_unshuffle positive pow prelu prod rad2deg rand rand_like
-    randint randint_like randn randn_like ravel real reciprocal reflection_pad1d reflection_pad2d
-    reflection_pad3d relu relu6 remainder repeat repeat_interleave replication_pad1d replication_pad2d
-    replication_pad3d reshape reshape_as resolve_conj rms_norm rnn_relu rnn_tanh roll rot90 round rsqrt rsub
-    scalar_tensor scaled_dot_product_attention scatter scatter_add scatter_reduce select select_scatter selu
-    sgn sigmoid sign signbit silu sin sinc sinh slice slice_scatter smooth_l1_loss softmax softplus
-    softshrink sort special_entr special_ndtr split split_with_sizes sqrt square squeeze stack std std_mean
-    stft sub sum sym_numel sym_size t take take_along_dim tan tanh tensor_split tensordot threshold tile to
-    topk trace transpose tril triu trunc type_as unbind unflatten unfold uniform unique_consecutive
-    unique_dim unsafe_chunk unsqueeze upsample_bicubic2d upsample_bilinear2d upsample_linear1d
-    upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d var var_mean view view_as
-    view_as_complex view_as_real vstack where xlogy zero zeros zeros_like
+    fft_ifft fft_ifft2 fft_irfft fft_irfft2 fft_rfft fft_rfft2 fft_rfftn fill flatten flip fliplr flipud
+    floor floor_divide fmax fmin fmod frac full full_like gather ge gelu glu grid_sampler group_norm gru gt
+    hamming_window hann_window hardshrink hardsigmoid hardswish hardtanh heaviside histc hstack huber_loss
+    hypot im2col imag index index_add index_copy index_fill index_put index_select inner instance_norm
+    isclose isfinite isinf isnan isneginf isposinf item kl_div kron l1_loss layer_norm le leaky_relu lerp
+    linalg_cross linalg_det linalg_matrix_norm linalg_norm linalg_vecdot linalg_vector_norm linear linspace
+    log log10 log1p log2 log_sigmoid log_softmax logaddexp logaddexp2 logcumsumexp logdet logical_and
+    logical_not logical_or logical_xor logit logspace logsumexp lstm lt mH mT masked_fill masked_scatter
+    masked_select matmul max max_pool1d_with_indices max_pool2d max_pool2d_with_indices max_pool3d
+    max_pool3d_with_indices max_unpool2d maximum mean meshgrid min minimum mish mm movedim mse_loss mul
+    multinomial mv nan_to_num nanmean nansum narrow ne neg new_empty new_full new_ones new_zeros nll_loss_nd
+    nonzero nonzero_numpy normal numpy_T one_hot ones ones_like outer pad pairwise_distance permute
+    pixel_shuffle pixel_unshuffle positive pow prelu prod rad2deg rand rand_like randint randint_like randn
+    randn_like ravel real reciprocal reflection_pad1d reflection_pad2d reflection_pad3d relu relu6 remainder
+    repeat repeat_interleave replication_pad1d replication_pad2d replication_pad3d reshape reshape_as
+    resolve_conj rms_norm rnn_relu rnn_tanh roll rot90 round rsqrt rsub scalar_tensor
+    scaled_dot_product_attention scatter scatter_add scatter_reduce select select_scatter selu sgn sigmoid
+    sign signbit silu sin sinc sinh slice slice_scatter smooth_l1_loss softmax softplus softshrink sort
+    special_entr special_ndtr split split_with_sizes sqrt square squeeze stack std std_mean stft sub sum
+    sym_numel sym_size t take take_along_dim tan tanh tensor_split tensordot threshold tile to topk trace
+    transpose tril triu trunc type_as unbind unflatten unfold uniform unique_consecutive unique_dim
+    unsafe_chunk unsqueeze upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d
+    upsample_nearest2d upsample_nearest3d upsample_trilinear3d var var_mean view view_as view_as_complex
+    view_as_real vstack where xlogy zero zeros zeros_like
 """)
