@@ -38,12 +38,34 @@ def cell(text):
     return " ".join(text.split()).replace("|", "\\|")
 
 
+def as_markdown(docstring):
+    """Args and Raises become tables, and Returns a sentence."""
+
+    def table(block):
+        heading = "| Argument | Meaning |" if block[1] == "Args" else "| Raises | If |"
+        entries = re.findall(r"^    (\w+): (.*(?:\n        .*)*)", block[2], re.MULTILINE)
+        return "\n".join([heading, "| --- | --- |", *(f"| `{a}` | {cell(b)} |" for a, b in entries)])
+
+    docstring = re.sub(r"^(Args|Raises):((?:\n    .*)+)", table, docstring, flags=re.MULTILINE)
+    return re.sub(r"^Returns:\n +", "Returns: ", docstring, flags=re.MULTILINE)
+
+
+def records_in(cls):
+    """The dataclasses that a dataclass holds, at any depth."""
+    for field in dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ():
+        for name in re.findall(r"\w+", field.type):
+            if dataclasses.is_dataclass(record := getattr(inspect.getmodule(cls), name, None)):
+                yield record
+                yield from records_in(record)
+
+
 def members(cls):
     """A row for each field, with the comment on its line, and for each method and property."""
-    comments = dict(re.findall(r"^    (\w+): .*?  # (.*)$", inspect.getsource(cls), re.MULTILINE))
-    for field in dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ():
-        if not field.name.startswith("_"):
-            yield f"{field.name}: {field.type}", comments.get(field.name, "")
+    if dataclasses.is_dataclass(cls) and "Args:" not in cls.__doc__:
+        comments = dict(re.findall(r"^    (\w+): .*?  # (.*)$", inspect.getsource(cls), re.MULTILINE))
+        for field in dataclasses.fields(cls):
+            if not field.name.startswith("_"):
+                yield f"{field.name}: {field.type}", comments.get(field.name, "")
     for name, member in vars(cls).items():
         function = getattr(member, "fget", None) or getattr(member, "__func__", member)
         if not name.startswith("_") and inspect.isfunction(function):
@@ -57,7 +79,8 @@ def section(name, item):
         parts.append(f"```\n{signature(item, name)}\n```")
     elif "__init__" in vars(item) and not dataclasses.is_dataclass(item):
         parts.append(f"```\n{signature(item.__init__, name)}\n```")
-    parts.append(inspect.cleandoc(item.__doc__))
+    if not item.__doc__.startswith(f"{name}("):  # a dataclass without a docstring has its signature there
+        parts.append(as_markdown(inspect.cleandoc(item.__doc__)))
     rows = [f"| `{cell(a)}` | {cell(b)} |" for a, b in (members(item) if inspect.isclass(item) else ())]
     if rows:
         parts.append("\n".join(["| Member | Meaning |", "| --- | --- |", *rows]))
@@ -65,12 +88,17 @@ def section(name, item):
 
 
 def page():
-    parts = [INTRO]
+    parts, public = [INTRO], []
     for module in map(importlib.import_module, MODULES):
         parts += [f"## `{module.__name__}`", inspect.getdoc(module)]
         for name in sorted(module.__all__, key=lambda name: (name != "quantize", name[0].isupper(), name)):
             if not inspect.ismodule(item := getattr(module, name)):
                 parts += section(name, item)
+                public.append(item)
+    parts.append("## Records in reports and profiles")
+    for record in dict.fromkeys(record for item in public for record in records_in(item)):
+        if record not in public:
+            parts += section(record.__name__, record)
     return "\n\n".join(parts)
 
 

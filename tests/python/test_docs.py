@@ -14,7 +14,7 @@ import jitquant
 import jitquant.runtime
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def python_blocks(page):
@@ -30,15 +30,25 @@ def test_python_examples(page, tmp_path, monkeypatch):
     assert "torch" in runpy.run_path(str(script), run_name=script.stem)
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_links_lead_to_files_and_headings(page):
+    def exists(name, anchor):
+        target = page.parent / name if name else page
+        return target.exists() and (not anchor or anchor in anchors(target))
+
+    links = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())
+    assert [link for link in links if not exists(*link)] == []
 
 
-def test_the_op_page_is_current():
-    page = runpy.run_path(str(ROOT / "docs" / "ops.py"))["page"]()
-    assert (ROOT / "docs" / "ops.md").read_text() == page + "\n"
+@pytest.mark.parametrize("name", ["ops", "api"])
+def test_a_generated_page_is_current(name):
+    page = runpy.run_path(str(ROOT / "docs" / f"{name}.py"))["page"]()
+    assert (ROOT / "docs" / f"{name}.md").read_text() == page + "\n"
 
 
 def test_the_format_page_has_the_schema_of_every_op():

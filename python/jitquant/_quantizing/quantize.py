@@ -45,6 +45,8 @@ _LOG = logging.getLogger("jitquant")
 
 @dataclass(frozen=True)
 class Result:
+    """The quantized module, and the report on it."""
+
     module: ScriptModule
     report: Report
     _qdq: Callable[[], ScriptModule] = field(repr=False, compare=False)

@@ -28,7 +28,7 @@ class Layer:
     path: str  # the submodule that holds the op; empty for the root
     method: str
     op: str
-    precision: str  # one of recipe.PRECISIONS
+    precision: str  # such as static, per_row or float
     kernel: str  # empty if the layer stays in float
     reason: str  # why it stays in float
     weight_bytes: int  # in float
@@ -86,18 +86,18 @@ class Report:
     quantized_bytes: int
     float_latency_ms: float | None = None
     quantized_latency_ms: float | None = None
-    sqnr: float | None = None
+    sqnr: float | None = None  # in dB
     warnings: list[str] = field(default_factory=list)
-    agreement: float | None = None
-    divergence: float | None = None
-    methods: list[MethodFigures] = field(default_factory=list)
-    measured_on: str = ""
+    agreement: float | None = None  # the share of decisions that are float's, or the task's own share
+    divergence: float | None = None  # Kullback-Leibler, in nats a decision
+    methods: list[MethodFigures] = field(default_factory=list)  # the figures of each method and output
+    measured_on: str = ""  # which inputs were judged on
     target_met: bool | None = None
-    cpu: str = ""
+    cpu: str = ""  # that the latencies were measured on
     threads: int | None = None
     depends_on_batch: bool | None = None  # whether a row's result can change with the other rows of its batch
-    dropped: list[str] = field(default_factory=list)  # methods and attributes, other than parameters
-    float_top1: float | None = None
+    dropped: list[str] = field(default_factory=list)  # methods and attributes that the result lacks
+    float_top1: float | None = None  # with labels
     quantized_top1: float | None = None
     backend: str = "torch"
     isa: str = ""  # the instruction set that the native kernels were measured on
@@ -111,8 +111,7 @@ class Report:
     float_top1_interval: Interval | None = None
     quantized_top1_interval: Interval | None = None
     labelled: int = 0  # the answers that top-1 is a share of
-    # Those of `layers` once more, in the forward of a submodule that stays callable but that no input called.
-    repeated_layers: list[Layer] = field(default_factory=list)
+    repeated_layers: list[Layer] = field(default_factory=list)  # copies in a submodule that no input called
 
     @property
     def recipe(self) -> dict[str, Any]:
