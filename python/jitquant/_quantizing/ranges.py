@@ -14,9 +14,10 @@ from jitquant._base.calls import Sample
 from jitquant._base.notes import Notes
 from jitquant._quantizing.job import Job
 from jitquant._reports import text
+from jitquant._reports.recipe import check_format
 from jitquant._reports.report import Layer
 
-_ATTRIBUTE = "_jitquant_ranges"
+_ATTRIBUTE, _FORMAT, _VERSION = "_jitquant_ranges", "jitquant-ranges", 1
 # More inputs always bring some larger values, and clipping a few of those is by design.
 _WIDER = 1.5
 
@@ -29,7 +30,8 @@ def store_ranges(result: ScriptModule, job: Job, layers: Sequence[Layer]) -> Non
             for name, ends in job.input_ranges().items()
             if name in static
         }
-        result._c._register_attribute(_ATTRIBUTE, torch._C.StringType.get(), json.dumps(ranges))
+        document = json.dumps({"format": _FORMAT, "version": _VERSION, "layers": ranges})
+        result._c._register_attribute(_ATTRIBUTE, torch._C.StringType.get(), document)
 
 
 def out_of_range(
@@ -41,7 +43,8 @@ def out_of_range(
     """
     if not result._c.hasattr(_ATTRIBUTE):
         return {}
-    calibrated = json.loads(result._c.getattr(_ATTRIBUTE))
+    document = json.loads(result._c.getattr(_ATTRIBUTE))
+    calibrated = check_format(document, _FORMAT, _VERSION, "the table of ranges")["layers"]
     backend = Backend("native" if native.is_needed_by(result) else "torch")
     job = Job(model, "auto", backend, {}, [], keep, True, Notes())
     job.calibrate(samples)
