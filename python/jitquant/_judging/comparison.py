@@ -11,6 +11,8 @@ from torch import Tensor
 
 from jitquant._base.calls import Sample
 from jitquant._base.errors import QuantizationError
+from jitquant._base.trees import tensors_in
+from jitquant._judging.appended import appended_to
 from jitquant._judging.batches import Batch
 from jitquant._judging.detection import Detections
 from jitquant._judging.matching import can_match, match_rows
@@ -72,8 +74,10 @@ class Comparison:
                     torch.zeros(0), torch.zeros(0), 0.5, batch
                 )  # one item more or less in a list
                 continue
+            is_later_step = isinstance(sample, Step) and sample.place > 0 and position not in tasks
+            pair = _new_rows(ours, theirs, sample) if sample and is_later_step else (ours, theirs)
             try:
-                choice = _add_pair(tally, ours, theirs, batch)
+                choice = _add_pair(tally, *pair, batch)
             except QuantizationError as error:
                 name = output_name(method, ".".join(position))
                 raise QuantizationError(
@@ -155,6 +159,15 @@ def _are_rows(want: Tensor, got: Tensor, facts: OutputFacts, tally: OutputTally)
     return can_match(want, got) and (
         (facts.is_selected and not tally.has_fixed_order) or want.shape != got.shape
     )
+
+
+def _new_rows(want: Any, got: Any, step: Sample) -> tuple[Any, Any]:
+    """Of a cache that the step extends, the rows that earlier steps have not compared."""
+    if isinstance(want, Tensor) and isinstance(got, Tensor) and want.shape == got.shape:
+        for given in tensors_in((step.args, step.kwargs)):
+            if appended := appended_to(given, want):
+                return appended.rows_of(want), appended.rows_of(got)
+    return want, got
 
 
 def _add_pair(tally: OutputTally, want: Any, got: Any, batch: Batch) -> Choice | None:

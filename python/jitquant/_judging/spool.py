@@ -15,6 +15,7 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 from jitquant._base.calls import Sample
 from jitquant._base.errors import QuantizationError
+from jitquant._judging.appended import appended_to
 from jitquant._judging.copies import Copies
 
 _IN_MEMORY = 16 << 20  # bytes, up to which no file is made
@@ -28,6 +29,14 @@ class _AsBefore(NamedTuple):
     """The tensor that the method's previous call has at this place."""
 
     place: int
+
+
+class _Extended(NamedTuple):
+    """That tensor, with more rows along an axis."""
+
+    place: int
+    axis: int
+    rows: _Saved
 
 
 class _Held(NamedTuple):
@@ -50,11 +59,12 @@ class Spool:
 
     def add(self, sample: Sample) -> None:
         sample, before = self._copies.keep(sample), self._previous.get(sample.method)
-        places = {id(leaf): place for place, leaf in enumerate(_flat(before)[0] if before else ())}
+        earlier = _flat(before)[0] if before else []
+        places = {id(leaf): place for place, leaf in enumerate(earlier)}
         leaves, structure = _flat(sample)
         if structure not in self._structures:
             self._structures.append(structure)
-        stored = [self._stored(leaf, places) for leaf in leaves]
+        stored = [self._stored(leaf, place, earlier, places) for place, leaf in enumerate(leaves)]
         try:
             pickle.dump((sample.method, sample.origin, self._structures.index(structure), stored), self._file)
         except OSError as error:
@@ -78,7 +88,7 @@ class Spool:
             args, kwargs = tree_unflatten(previous[method], self._structures[structure])
             yield Sample(args, kwargs, method, origin)
 
-    def _stored(self, leaf: Any, places: dict[int, int]) -> Any:
+    def _stored(self, leaf: Any, place: int, earlier: list[Any], places: dict[int, int]) -> Any:
         if leaf is None or type(leaf) in (bool, int, float, complex, str):
             return leaf
         if not isinstance(leaf, Tensor):
@@ -86,15 +96,24 @@ class Spool:
             return _Held(id(leaf))
         if id(leaf) in places:
             return _AsBefore(places[id(leaf)])
-        torch.save(leaf, buffer := io.BytesIO())
-        return _Saved(buffer.getvalue())
+        may_extend = place < len(earlier) and not leaf.requires_grad
+        if may_extend and (appended := appended_to(earlier[place], leaf)):
+            return _Extended(place, appended.axis, _saved(appended.rows_of(leaf).clone()))
+        return _saved(leaf)
 
     def _restored(self, leaf: Any, before: list[Any]) -> Any:
         if isinstance(leaf, _Saved):
             return torch.load(io.BytesIO(leaf.content), weights_only=False)  # we wrote it ourselves
+        if isinstance(leaf, _Extended):
+            return torch.cat([before[leaf.place], self._restored(leaf.rows, before)], leaf.axis)
         if isinstance(leaf, _AsBefore):
             return before[leaf.place]
         return self._held[leaf.key] if isinstance(leaf, _Held) else leaf
+
+
+def _saved(tensor: Tensor) -> _Saved:
+    torch.save(tensor, buffer := io.BytesIO())
+    return _Saved(buffer.getvalue())
 
 
 def _flat(sample: Sample) -> tuple[list[Any], TreeSpec]:

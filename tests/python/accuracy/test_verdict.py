@@ -1,5 +1,6 @@
 """What `quantize` guesses of a task, what it judges on, and how sure it says it is."""
 
+import itertools
 import weakref
 
 import pytest
@@ -11,7 +12,9 @@ from torch import nn
 import jitquant
 from jitquant import Call, QuantizationError, Report, Task
 from jitquant._base.calls import Sample
+from jitquant._judging.comparison import Comparison
 from jitquant._judging.holdout import Holdout
+from jitquant._judging.sequences import Step
 from jitquant._judging.spool import Spool
 
 pytestmark = [pytest.mark.usefixtures("untimed"), pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -126,6 +129,27 @@ def test_a_tensor_that_calls_share_is_kept_once(monkeypatch):
 
     assert [int(x) for x, _ in kept(lambda: shared)] == list(range(20))
     assert len(kept(lambda: torch.randn(5000))) == 1
+
+
+def growing_caches():
+    cache = torch.randn(2, 4, 64, 32)
+    return [cache := torch.cat([cache, torch.randn(2, 4, 1, 32)], 2) for _ in range(20)]
+
+
+def test_a_spool_stores_each_row_of_a_cache_once():
+    caches, spool = growing_caches(), Spool()
+    for cache in caches:
+        spool.add(Sample((cache,)))
+    assert spool._file.tell() < 2 * caches[-1].nbytes
+    assert all(torch.equal(sample.args[0], cache) for sample, cache in zip(spool, caches, strict=True))
+
+
+def test_the_old_rows_of_a_cache_do_not_hide_the_error_of_its_new_ones():
+    comparison = Comparison()
+    for place, (given, want) in enumerate(itertools.pairwise(growing_caches()), 1):
+        got = torch.cat([given, 1.1 * want[:, :, -1:]], 2)
+        comparison.add("forward", want, got, Step((given,), place=place))
+    assert comparison.figures()[0].outputs[0].sqnr == pytest.approx(20, abs=0.5)
 
 
 def test_a_spool_gives_back_what_it_got():
