@@ -1,6 +1,7 @@
 """Every test starts on one thread, from the same seed, and leaves the quantized engine as it found it."""
 
 import os
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -16,11 +17,26 @@ def pytest_configure():
     torch.set_num_threads(1)
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for mark in list(item.iter_markers("may_warn")):
+            item.add_marker(pytest.mark.filterwarnings(f"ignore:.*{mark.args[0]}"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem):
+    with ExitStack() as expected:
+        for mark in pyfuncitem.iter_markers("warns"):
+            expected.enter_context(pytest.warns(UserWarning, match=mark.args[0]))
+        return (yield)
+
+
 @pytest.fixture(autouse=True)
 def _same_start():
     torch.manual_seed(0)
     engine = torch.backends.quantized.engine
-    yield
+    with torch.enable_grad():  # an example in the docs may turn it off
+        yield
     torch.backends.quantized.engine = engine
 
 

@@ -8,5 +8,6 @@ import jitquant
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.may_warn("(nothing was quantized|values that are not finite)")
 def test_case(name):
     check(CASES[name], jitquant)

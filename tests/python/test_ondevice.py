@@ -152,6 +152,7 @@ def test_default_qconfig(runtime, mode):
 
 
 @every_runtime
+@pytest.mark.may_warn("may need a newer torch")
 def test_histogram_observers(runtime):
     model, inputs = convnet(), images()
     prepared = prepare(model, {"": aq.get_default_qconfig("x86")}, mode="static")
@@ -340,6 +341,7 @@ def test_dynamic_quantization_needs_no_data_for_a_branch(runtime):
 
 
 @every_runtime
+@pytest.mark.may_warn("must run observer")
 def test_a_static_branch_that_saw_no_data_is_right_or_refused(runtime):
     model, inputs, _ = branch()
     device = Device(prepare(model, mode="static"), runtime)

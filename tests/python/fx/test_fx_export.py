@@ -95,6 +95,7 @@ class LikeOps(Base):
         return self.b(h), exact, others, [torch.empty_like(h), h.new_empty(h.shape)]
 
 
+@pytest.mark.may_warn("far from float")
 def test_like_ops_on_a_quantized_activation_give_float_in_every_form():
     result = jitquant.quantize(scripted(LikeOps), [(X,)], mode="static", min_sqnr=None)
     assert str(result.module.graph).count("quantized::linear(") == 2

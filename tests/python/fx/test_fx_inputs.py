@@ -156,6 +156,7 @@ LSTM_USES = {
 
 @pytest.mark.parametrize("quantizer", ["ours", "everything"])
 @pytest.mark.parametrize("use", LSTM_USES)
+@pytest.mark.may_warn("The tensor attributes")
 def test_symbolic_trace_lstm_results(use, quantizer):
     lstm = nn.LSTM(8, 8, batch_first=True)
     model, graph = traced(lambda net, x: LSTM_USES[use](net, net.lstm(net.a(x))), lstm=lstm)

@@ -52,6 +52,7 @@ def check(model, inputs, expected, qconfig=None):
 @both_captures
 @pytest.mark.parametrize("scheme", QCONFIGS)
 @pytest.mark.parametrize("name", BODIES)
+@pytest.mark.may_warn("fills all 8 bits")
 def test_linear(how, scheme, name):
     (body, count), (qconfig, kernel), inputs = BODIES[name], QCONFIGS[scheme], rows()
     model = net(body, **({"w": nn.Parameter(torch.randn(8, 8))} if "self.w" in body else {}))

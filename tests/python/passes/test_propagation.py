@@ -194,6 +194,7 @@ def test_a_chain_of_shape_ops_is_never_dequantized(how):
 
 
 @pytest.mark.parametrize("how", CAPTURES)
+@pytest.mark.may_warn("fills all 8 bits")
 def test_a_chain_of_value_ops_is_never_dequantized(how):
     body = """
         y = F.adaptive_avg_pool2d(F.avg_pool2d(self.a(x), 1), [8, 8])
@@ -223,6 +224,7 @@ def test_nothing_is_propagated_from_a_float_input(call):
     assert_like_torch(torch.jit.script(model), inputs, {"linear": 1})
 
 
+@pytest.mark.may_warn("fills all 8 bits")
 def test_bare_statements_add_no_pairs():
     body = "y = self.a(x); F.leaky_relu_(y); y.tanh_(); F.hardtanh_(y); y.sigmoid_(); return self.b(y)"
     model, inputs = torch.jit.script(net(body)), batches(4, 8)

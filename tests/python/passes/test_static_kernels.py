@@ -159,6 +159,7 @@ def test_observers(how, name):
 @pytest.mark.parametrize("inplace", [False, True], ids=["functional", "inplace"])
 @pytest.mark.parametrize("operand", ["self.b(x)", "0.25"], ids=["tensor", "scalar"])
 @pytest.mark.parametrize("op", ["add", "mul"])
+@pytest.mark.may_warn("does not model the qparams")
 def test_arithmetic(how, op, operand, inplace, relu):
     sign = {"add": "+", "mul": "*"}[op]
     setup = "y = self.a(x)\n" + (f"y {sign}= {operand}" if inplace else f"y = y {sign} {operand}")
@@ -215,6 +216,7 @@ OTHERS = {
 
 @both_captures
 @pytest.mark.parametrize("name", OTHERS)
+@pytest.mark.may_warn("saw no data")
 def test_norms_and_activations(how, name):
     layer, rank, kernel = OTHERS[name]
     count = 2 if (how, kernel) == ("scripted", "instance_norm") else 1  # one is for unbatched inputs

@@ -246,6 +246,7 @@ def test_a_call_through_an_interface_is_left_alone():
     assert_close(run(model, inputs), run(reloaded(ours), inputs))
 
 
+@pytest.mark.warns("saw no data")
 def test_a_forked_call():
     def forward(self, x):
         future = torch.jit.fork(self.a, x)

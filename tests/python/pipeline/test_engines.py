@@ -64,6 +64,8 @@ def with_odd_batches(inputs):
 
 
 @pytest.mark.parametrize("case", CONVS)
+@pytest.mark.may_warn("nothing was quantized")
+@pytest.mark.may_warn("with even kernel lengths")
 def test_conv(name, case):
     model, inputs = conv_case(case)
     quantized = tracks(model, static(model, inputs, "per_channel"), with_odd_batches(inputs))
@@ -91,6 +93,7 @@ def test_a_conv_that_onednn_gets_wrong_stays_in_float_under_any_engine(name, lay
 
 @pytest.mark.parametrize("case", ["1d", "depthwise", "transposed widening", "transposed 2x2"])
 @pytest.mark.parametrize("maker", ENGINES)
+@pytest.mark.may_warn("nothing was quantized")
 def test_file_loads_under_the_other_engines(maker, case):
     model, inputs = conv_case(case)
     with engine(maker):
@@ -152,6 +155,7 @@ def test_kernels_read_views_of_channels_last_memory(name, view):
 
 
 @pytest.mark.parametrize("mode", ["static", "dynamic", "dynamic_per_channel", "float16"])
+@pytest.mark.may_warn("nothing was quantized")
 def test_linear_takes_any_leading_shape(name, mode):
     model, inputs = chain(fc(), nn.ReLU(), fc()), rows()
     quantized = static(model, inputs) if mode == "static" else dynamic(model, mode)
@@ -167,6 +171,7 @@ def test_linear_takes_any_leading_shape(name, mode):
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+@pytest.mark.may_warn("nothing was quantized")
 def test_recurrent(name, kind):
     model, inputs = compiled("return self.rnn(x)[0]", rnn=kind(8, 8)), batches(5, 3, 8)
     assert precisions(tracks(model, dynamic(model), inputs)) == {
@@ -215,6 +220,7 @@ def test_layer_whose_output_is_always_zero(name):
     assert_accounted_for(tracks(model, static(model, inputs), inputs))
 
 
+@pytest.mark.may_warn("nothing was quantized")
 def test_asymmetric_weights(name):
     qconfig = aq.QConfig(aq.default_qconfig.activation, aq.MinMaxObserver.with_args(dtype=torch.qint8))
     model, inputs = chain(conv(), fc()), images()

@@ -131,6 +131,7 @@ def test_model_from_a_path(tmp_path, spell):
 
 
 @pytest.mark.parametrize("how", ["traced", "frozen", "training"])
+@pytest.mark.may_warn("is in training mode")
 def test_kinds_of_model(how):
     eager, inputs = nn.Sequential(conv(), bn(), nn.Dropout(), fc()).train(how == "training"), images()
     model = torch.jit.trace(eager, inputs[0]) if how == "traced" else torch.jit.script(eager)
@@ -279,6 +280,7 @@ def test_result_is_an_ordinary_script_module(reuse):
 
 @pytest.mark.parametrize("kind", ["conv", "linear"])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.warns("values that are not finite")
 def test_input_that_is_not_finite(value, kind):
     """Either is allowed: to refuse it, or to ignore it and say so."""
     model, inputs = chain(conv() if kind == "conv" else fc()), images()
@@ -293,6 +295,7 @@ def test_input_that_is_not_finite(value, kind):
 
 
 @pytest.mark.parametrize("gain", [0, 1e-20, 1e20])
+@pytest.mark.may_warn("nothing was quantized")
 def test_inputs_of_extreme_size(gain):
     model, inputs = chain(conv(bias=False), nn.ReLU(), conv(bias=False)), [(x * gain,) for (x,) in images()]
     tracks(model, quantize(model, inputs).module, inputs, 12)

@@ -71,6 +71,7 @@ def test_only_the_sensitive_layers_go_back(mode, fragile):
     assert all("sensitive" in layer.reason for layer in result.report.layers if not layer.kernel)
 
 
+@pytest.mark.warns("far from float")
 def test_none_turns_the_control_off():
     result = quantize(stack(), rows(), min_sqnr=None)
     assert not reverted(result) and result.report.sqnr < 12
@@ -146,6 +147,7 @@ def test_target_that_cannot_be_met(options):
     tracks(model, result.module, inputs)
 
 
+@pytest.mark.may_warn("far from float")
 def test_recipe_is_followed_even_if_it_misses_the_target():
     model, inputs = stack(), rows()
     recipe = quantize(model, inputs, min_sqnr=None).report.recipe
@@ -167,6 +169,7 @@ class Accumulator(nn.Module):
 
 @pytest.mark.parametrize("kind", ["conv", "fragile"])
 @pytest.mark.filterwarnings("ignore:the accuracy target costs most of the gain")
+@pytest.mark.may_warn("requires_grad=True to a scalar")
 def test_stateful_model_is_compared_from_the_same_state(kind):
     layer, inputs = (conv(), images()) if kind == "conv" else (nn.Sequential(faithful(), Fragile()), rows())
     model = torch.jit.script(Accumulator(layer).eval())

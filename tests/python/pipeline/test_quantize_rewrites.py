@@ -170,6 +170,7 @@ def test_grouped_conv_without_a_fast_kernel_stays_in_float():
     assert_close(run(model, inputs), run(quantized, inputs), 25)
 
 
+@pytest.mark.may_warn("nothing was quantized")
 def test_values_that_span_orders_of_magnitude_stay_in_float():
     model = chain(nn.Conv2d(4, 8, 1), nn.ReLU(), nn.Conv2d(8, 8, 1))
     inputs = [(2 * torch.randn(2, 4, 32, 32)).exp() for _ in range(4)]

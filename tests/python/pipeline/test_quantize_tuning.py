@@ -49,6 +49,7 @@ def lengths(channels):
 
 @pytest.mark.parametrize("name", [name for name in ENGINES if name != "onednn"])
 @pytest.mark.parametrize("geometry", GEOMETRIES, ids=str)
+@pytest.mark.may_warn("one range serves a whole batch")
 def test_a_conv1d_with_an_output_or_two_is_dynamic_and_right_at_any_length(geometry, name):
     model = compiled("return self.a(x).relu().view(-1)", a=nn.Conv1d(6, 5, **geometry))
     with engine(name):
@@ -58,6 +59,7 @@ def test_a_conv1d_with_an_output_or_two_is_dynamic_and_right_at_any_length(geome
 
 
 @pytest.mark.parametrize("geometry", GEOMETRIES, ids=str)
+@pytest.mark.may_warn("one range serves a whole batch")
 def test_a_short_float_conv1d_becomes_a_product_that_is_right_at_any_length(geometry):
     model = chain(nn.Conv1d(3, 5, **geometry), nn.ReLU(), nn.Conv1d(5, 5, 1))
     quantized = tuned(model, batches(2, 3, 6), skip="0")
@@ -66,6 +68,7 @@ def test_a_short_float_conv1d_becomes_a_product_that_is_right_at_any_length(geom
         tracks(model, tuned(model, batches(2, 3, 6), skip="*"), lengths(3), 100)
 
 
+@pytest.mark.may_warn("one range serves a whole batch")
 def test_a_recipe_with_short_convs_gives_the_same_file():
     model, inputs = chain(nn.Conv1d(3, 5, 3), nn.ReLU(), nn.Conv1d(5, 5, 3, stride=2)), batches(8, 3, 7)
     first = quantize(model, inputs, skip="0")
@@ -165,6 +168,7 @@ def test_a_result_that_is_read_again_is_kept(code):
 
 @pytest.mark.parametrize("name", ENGINES)
 @pytest.mark.parametrize("capture", ["script", "trace"])
+@pytest.mark.may_warn("already a ScriptModule")
 def test_1d_convs_hand_on_their_layout(capture, name):
     code = "y = F.gelu(self.b(F.gelu(self.a(x)))).transpose(-1, -2); return y + 1"
     model = compiled(code, a=nn.Conv1d(4, 6, 3), b=nn.Conv1d(6, 5, 3, stride=2))
