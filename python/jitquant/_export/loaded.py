@@ -94,7 +94,9 @@ class OnnxExport(Export):
             for formal, x in zip(self._session.get_inputs(), tensors_in(given), strict=True)
         }
         results = map(torch.from_numpy, self._session.run(None, feed))
-        leaves = [arg.value if isinstance(arg, ConstantArgument) else next(results) for arg in self._outputs]
+        leaves: list[Any] = [
+            arg.value if isinstance(arg, ConstantArgument) else next(results) for arg in self._outputs
+        ]
         leaves = [
             torch.view_as_complex(leaf) if arg.name in self._complex else leaf
             for arg, leaf in zip(self._outputs, leaves, strict=True)

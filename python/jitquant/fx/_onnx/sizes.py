@@ -15,7 +15,9 @@ from jitquant.fx._onnx.pointwise import floor_divide, remainder
 
 
 def _is_float(number: Any) -> bool:
-    return number.dtype.is_floating_point() if isinstance(number, ir.Value) else isinstance(number, float)
+    if isinstance(number, ir.Value):
+        return number.dtype is not None and number.dtype.is_floating_point()
+    return isinstance(number, float)
 
 
 def _double(number: Any) -> Any:
