@@ -15,6 +15,10 @@ pytest.register_assert_rewrite("support", "conformance.check", "passes.harness")
 def pytest_configure():
     os.environ["JITQUANT_VERIFY"] = "1"  # the core checks what each of its stages promises
     torch.set_num_threads(1)
+    # torch knows its builtins by id, and frees some of them. A module's tuple can then get such an id, and
+    # scripting it fails at random.
+    find_builtin = torch.jit._recursive._find_builtin
+    torch.jit._recursive._find_builtin = lambda value: find_builtin(value) if callable(value) else None
 
 
 def pytest_collection_modifyitems(items):

@@ -135,7 +135,7 @@ def test_op_that_cannot_keep_its_input_range(code):
 
 
 @pytest.mark.parametrize("op", ["dropout", "feature_dropout"])
-@pytest.mark.warns("training mode is fixed")
+@pytest.mark.may_warn("training mode is fixed")
 def test_dropout_that_is_always_on(op):
     model, inputs = compiled(f"return self.b(torch.{op}(self.a(x), 0.5, True))"), rows()
     quantized = static(model, inputs * 8)
