@@ -16,6 +16,7 @@ from jitquant._base.notes import quietly
 from jitquant._base.state import preserved
 from jitquant._base.trees import copied
 from jitquant._export.loaded import Export
+from jitquant._judging.outputs import outline
 from jitquant.fx._aten.ops import names
 from jitquant.fx._script.convert import is_quantized, read_script
 from jitquant.fx._script.ir import walk
@@ -63,12 +64,12 @@ def check_on_example(export: Export, module: ScriptModule, example: tuple[Any, .
         if isinstance(want, Tensor):
             want = want.dequantize() if want.is_quantized else want
             if (got.dtype, got.dim()) != (want.dtype, want.dim()):
-                raise QuantizationError(f"{subject} is {_outline(got)}, and the module's is {_outline(want)}")
+                raise QuantizationError(f"{subject} is {outline(got)}, and the module's is {outline(want)}")
         want, got = torch.as_tensor(want), torch.as_tensor(got)
         if is_random:
             continue
         if got.shape != want.shape:
-            _report(f"{subject} is {_outline(got)}, and the module's is {_outline(want)}", may_be_sound=jumps)
+            _report(f"{subject} is {outline(got)}, and the module's is {outline(want)}", may_be_sound=jumps)
         elif (sqnr := _sqnr(want, got)) < (_QUANTIZED_AGREES if rounds else _FLOAT_AGREES):
             is_noise = sqnr >= _QUANTIZED_IS_WRONG or (
                 want.numel() < _FEWEST_FOR_A_VERDICT and sqnr > -math.inf
@@ -83,10 +84,6 @@ def _report(difference: str, *, may_be_sound: bool) -> None:
     if not may_be_sound:
         raise QuantizationError(difference)
     warnings.warn(f"{difference}. Rounding may be the cause: compare them on your data", stacklevel=4)
-
-
-def _outline(tensor: Tensor) -> str:
-    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
 
 
 def _sqnr(want: Tensor, got: Tensor) -> float:

@@ -8,14 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.export.graph_signature import ConstantArgument
 from torch.jit import ScriptModule
-from torch.utils._pytree import tree_leaves, tree_unflatten
 
 from jitquant._base.errors import QuantizationError, gist
-from jitquant._base.trees import tensors_in
 from jitquant._reports.delegation import Delegation
 from jitquant.fx import to_exported_program
+from jitquant.fx._aten.flat_calls import FlatCalls
 
 
 class Export(nn.Module):
@@ -58,14 +56,13 @@ class OnnxExport(Export):
     def __init__(self, qdq: ScriptModule, example: tuple[Any, ...], extra_files: Mapping[str, str]) -> None:
         import onnxruntime
 
-        from jitquant.fx._onnx.convert import output_arguments, to_onnx
+        from jitquant.fx._onnx.convert import to_onnx
 
         super().__init__()
         program = to_exported_program(qdq, example)
         self.content = to_onnx(program, qdq, example, extra_files)
         self.runtime = f"ONNX Runtime {onnxruntime.__version__}"
-        self._fixed = _non_tensors(tree_leaves(example))
-        self._outputs, self._spec = output_arguments(program), program.call_spec
+        self._calls = FlatCalls(program, example)
         self._complex = {
             node.name
             for node in program.graph.nodes
@@ -86,23 +83,12 @@ class OnnxExport(Export):
         return self  # it has no state
 
     def _run(self, args: tuple[Any, ...]) -> Any:
-        given = self._spec.in_spec.flatten_up_to((args, {}))  # with keys in the example's order
-        if _non_tensors(given) != self._fixed:
-            raise ValueError(f"the arguments that are no tensors are fixed at {self._fixed}")
         feed = {
             formal.name: (torch.view_as_real(x) if x.is_complex() else x).numpy(force=True)
-            for formal, x in zip(self._session.get_inputs(), tensors_in(given), strict=True)
+            for formal, x in zip(self._session.get_inputs(), self._calls.inputs(args), strict=True)
         }
         results = map(torch.from_numpy, self._session.run(None, feed))
-        leaves: list[Any] = [
-            arg.value if isinstance(arg, ConstantArgument) else next(results) for arg in self._outputs
-        ]
-        leaves = [
-            torch.view_as_complex(leaf) if arg.name in self._complex else leaf
-            for arg, leaf in zip(self._outputs, leaves, strict=True)
-        ]
-        return tree_unflatten(leaves, self._spec.out_spec)
-
-
-def _non_tensors(leaves: list[Any]) -> list[Any]:
-    return [leaf for leaf in leaves if not isinstance(leaf, Tensor)]
+        return self._calls.result(
+            torch.view_as_complex(result) if name in self._complex else result
+            for name, result in zip(self._calls.output_names, results, strict=False)
+        )

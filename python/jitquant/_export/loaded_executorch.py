@@ -13,15 +13,14 @@ from typing import IO, Any
 
 import torch
 from torch import Tensor
-from torch.export.graph_signature import ConstantArgument, OutputKind
 from torch.jit import ScriptModule
-from torch.utils._pytree import tree_leaves, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_map_only
 
 from jitquant._base.errors import QuantizationError, gist
-from jitquant._base.trees import tensors_in
 from jitquant._export.loaded import Export
 from jitquant.fx import to_exported_program
 from jitquant.fx._aten.aliases import find_state
+from jitquant.fx._aten.flat_calls import FlatCalls
 from jitquant.fx._executorch.convert import to_executorch
 
 _STDERR = 2
@@ -43,10 +42,8 @@ class ExecuTorchExport(Export):
                 "the extra file forward is left out: it would be a method of that name", stacklevel=1
             )
         program = to_exported_program(qdq, example, dynamic_shapes)
-        self._fixed = _non_tensors(tree_leaves(example))
-        specs = program.graph_signature.output_specs
-        self._outputs = [spec.arg for spec in specs if spec.kind is OutputKind.USER_OUTPUT]
-        self._spec, self._has_state = program.call_spec, bool(find_state(program.module(check_guards=False)))
+        self._calls = FlatCalls(program, example)
+        self._has_state = bool(find_state(program.module(check_guards=False)))
         self.content, self._inputs, self.delegation = to_executorch(program, example, texts)
         self.runtime = f"ExecuTorch {metadata.version('executorch')}"
         self._method: Any = None
@@ -61,16 +58,11 @@ class ExecuTorchExport(Export):
         return fresh
 
     def _run(self, args: tuple[Any, ...]) -> Any:
-        given = self._spec.in_spec.flatten_up_to((args, {}))  # with keys in the example's order
-        if _non_tensors(given) != self._fixed:
-            raise ValueError(f"the arguments that are no tensors are fixed at {self._fixed}")
-        tensors = [x.detach().contiguous() for x in tensors_in(given)]
+        tensors = [x.detach().contiguous() for x in self._calls.inputs(args)]
         for shape, tensor in zip(self._inputs, tensors, strict=True):
             if not shape.takes(tensor):  # the runtime would give only a code
                 raise ValueError(f"it takes {shape}")
-        results = iter(self._loaded().execute(tensors))
-        leaves = [arg.value if isinstance(arg, ConstantArgument) else next(results) for arg in self._outputs]
-        return tree_unflatten(leaves, self._spec.out_spec)
+        return self._calls.result(self._loaded().execute(tensors))
 
     def _loaded(self) -> Any:
         from executorch.runtime import Runtime
@@ -108,7 +100,3 @@ def _runtime_log() -> Iterator[IO[str]]:
         finally:
             os.dup2(stderr, _STDERR)
             os.close(stderr)
-
-
-def _non_tensors(leaves: list[Any]) -> list[Any]:
-    return [leaf for leaf in leaves if not isinstance(leaf, Tensor)]

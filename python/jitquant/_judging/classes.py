@@ -11,7 +11,7 @@ from torch import Tensor
 from jitquant._base.errors import QuantizationError
 from jitquant._judging.batches import Batch
 from jitquant._judging.intervals import GROUPS, Ratio, share_of
-from jitquant._judging.outputs import CLASS_KINDS, outline
+from jitquant._judging.outputs import CLASS_KINDS, has_axis, outline
 from jitquant._judging.reference import OutputFacts
 from jitquant._judging.tasks import Task
 from jitquant._reports.scores import Score
@@ -41,7 +41,7 @@ class ClassScores:
         return self.kind not in ("probabilities", "odds")
 
     def fits(self, scores: Tensor) -> bool:
-        return self.axis is None or _has_axis(scores, self.axis)
+        return self.axis is None or has_axis(scores, self.axis)
 
     def logits(self, scores: Tensor) -> Tensor:
         """With the classes last."""
@@ -66,7 +66,7 @@ def guess_scores(want: Tensor, facts: OutputFacts, batch: Batch, must_decide: bo
         may_decide = must_decide and want.shape[-1:] != (_BOX,)
         return ClassScores("odds", None) if (is_single or may_decide) and _are_probabilities(want) else None
     axis = facts.axis
-    if not _has_axis(want, axis) or want.size(axis) < 2 or batch.lies_along(want.shape, axis):
+    if not has_axis(want, axis) or want.size(axis) < 2 or batch.lies_along(want.shape, axis):
         return None
     is_shown = facts.kind in CLASS_KINDS
     if normalized := _normalized_kind(want, axis, _ROUNDING if is_shown else _PROOF):
@@ -88,7 +88,7 @@ def named_scores(want: Tensor, facts: OutputFacts, batch: Batch, task: Task) -> 
             raise QuantizationError(
                 f"a threshold needs one score for each decision, and {outline(want)} has two"
             )
-    elif not _has_axis(want, axis):
+    elif not has_axis(want, axis):
         raise QuantizationError(f"{outline(want)} has no axis {axis} for its classes")
     elif task.name == "segmentation" and (want.size(axis) == 1 or (want.ndim < 4 and task.axis is None)):
         return _yes_or_no(want, facts, task)
@@ -143,7 +143,7 @@ def _class_axis(want: Tensor, facts: OutputFacts, task: Task) -> int:
     if task.axis is not None:
         return task.axis
     if facts.kind in ("probabilities", "channel_logits") or facts.axis != -1:
-        return facts.axis if _has_axis(want, facts.axis) else -1
+        return facts.axis if has_axis(want, facts.axis) else -1
     if task.name == "segmentation" and want.ndim > 3:
         return -1 if _normalized_kind(want, -1, _PROOF) else 1
     return 1 if want.ndim > 3 and facts.kind == "values" else -1
@@ -165,7 +165,3 @@ def _normalized_kind(want: Tensor, axis: int, tolerance: float) -> str | None:
 def _are_probabilities(want: Tensor) -> bool:
     low, high = want.nan_to_num().aminmax()
     return bool(low >= 0 and high <= 1)
-
-
-def _has_axis(tensor: Tensor, axis: int) -> bool:
-    return -tensor.ndim <= axis < tensor.ndim

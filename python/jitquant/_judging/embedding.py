@@ -10,7 +10,7 @@ from torch import Tensor
 from jitquant._base.errors import QuantizationError
 from jitquant._judging.batches import Batch
 from jitquant._judging.intervals import Ratio
-from jitquant._judging.outputs import outline
+from jitquant._judging.outputs import has_axis, outline
 from jitquant._judging.tasks import Task
 from jitquant._reports.scores import Score
 
@@ -28,7 +28,7 @@ class Embeddings:
 
     def add(self, want: Tensor, got: Tensor, batch: Batch) -> None:
         axis = (1 if want.ndim > 3 else -1) if self._axis is None else self._axis
-        if not -want.ndim <= axis < want.ndim or want.size(axis) < 2:
+        if not has_axis(want, axis) or want.size(axis) < 2:
             raise QuantizationError(f"{outline(want)} holds no vectors along its axis {axis}")
         if self._pool.numel() and self._pool.size(2) != want.size(axis):
             raise QuantizationError(

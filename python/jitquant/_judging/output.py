@@ -22,7 +22,7 @@ from jitquant._judging.sequences import Choice, Sequences
 from jitquant._judging.signal import Signal, unmasked
 from jitquant._judging.tasks import CLASS_TASKS, TASKS, Task
 from jitquant._reports.report import OutputFigures
-from jitquant._reports.scores import MAIN_SHARES, Score
+from jitquant._reports.scores import Score, main_measure
 
 _MEASURED_APART: dict[str, type[Embeddings | Rankings | Pictures]] = {
     "embedding": Embeddings,
@@ -106,7 +106,7 @@ class OutputTally:
         scores, length = self._scores(sqnr), None
         if "agreement" in scores and (whole := self.sequences.figures(scores["agreement"])):
             scores["whole_sequences"], length = whole
-        main = next((scores[name] for name in MAIN_SHARES if name in scores), None)
+        main = scores.get(main_measure(scores))
         guess = self._class_scores.task if self._class_scores and not self._task else ""
         return OutputFigures(
             position,

@@ -110,6 +110,10 @@ def outline(leaf: Any) -> str:
     return type(leaf).__name__
 
 
+def has_axis(tensor: Tensor, axis: int) -> bool:
+    return -tensor.ndim <= axis < tensor.ndim
+
+
 def _is_plain_list(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(item, int | float | str) for item in value)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from jitquant._base.errors import QuantizationError
 from jitquant._judging.batches import Batch
 from jitquant._judging.intervals import Ratio
-from jitquant._judging.outputs import outline
+from jitquant._judging.outputs import has_axis, outline
 from jitquant._judging.tasks import Task
 from jitquant._reports.scores import Score
 
@@ -39,7 +39,7 @@ class Rankings:
 
     def _candidate_axis(self, want: Tensor) -> int:
         if self._axis is not None:
-            if not -want.ndim <= self._axis < want.ndim:
+            if not has_axis(want, self._axis):
                 raise QuantizationError(f"{outline(want)} has no axis {self._axis} for its candidates")
             return self._axis
         if want.ndim == 2 and want.size(1) == 2 and len(want) > 2:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -99,8 +100,7 @@ class Sequences:
         length = self._lengths.calls / max(self._lengths.sequences, 1)
         if length >= 2 and self._calls == self._lengths.calls:
             same, last_tokens = self._ending()
-            ended = Ratio()
-            ended.hits, ended.totals = self._ended.hits.clone(), self._ended.totals.clone()
+            ended = copy.deepcopy(self._ended)
             ended.add(torch.arange(self._rows, self._rows + len(same)), same)
             ended.samples.count = rows = self._rows + len(same)
             return (share, (self._tokens + last_tokens) / rows) if (share := ended.share()) else None

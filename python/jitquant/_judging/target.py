@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from jitquant._judging.tasks import CLASS_TASKS, TASKS, Assignment
 from jitquant._reports.report import MethodFigures, OutputFigures, output_name
-from jitquant._reports.scores import IN_DECIBELS, MAIN_SHARES, SIMILARITIES, in_prose
+from jitquant._reports.scores import IN_DECIBELS, SIMILARITIES, in_prose, main_measure
 
 
 class _Default(float):
@@ -81,7 +81,7 @@ class Target:
     def limits(self, output: OutputFigures) -> dict[str, Limit]:
         """For each of the output's scores that has one."""
         limits = {}
-        main = next((name for name in MAIN_SHARES if name in output.scores), "")
+        main = main_measure(output.scores)
         if output.has_named_task:
             measure, default, _ = TASKS[output.task]
             if measure != "sqnr" or not self._asks_sqnr:

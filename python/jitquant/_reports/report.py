@@ -12,7 +12,7 @@ from jitquant._base.errors import QuantizationError
 from jitquant._reports import text
 from jitquant._reports.delegation import Delegation
 from jitquant._reports.recipe import check_format, make_recipe
-from jitquant._reports.scores import MAIN_SHARES, Interval, Score, figure, in_prose
+from jitquant._reports.scores import MAIN_SHARES, Interval, Score, figure, in_prose, main_measure
 
 _FORMAT, _VERSION = "jitquant-report", 1
 # JSON has no infinity. A number in its place, unlike null or a string, still compares rightly.
@@ -172,9 +172,7 @@ def worst_scores(methods: Sequence[MethodFigures]) -> dict[str, Score]:
 def main_share(methods: Sequence[MethodFigures]) -> Score | None:
     """The score behind the worst `agreement` of any output."""
     outputs = (output for method in methods for output in method.outputs)
-    firsts = (
-        next((each.scores[name] for name in MAIN_SHARES if name in each.scores), None) for each in outputs
-    )
+    firsts = (each.scores.get(main_measure(each.scores)) for each in outputs)
     return min(filter(None, firsts), key=_rank, default=None)
 
 

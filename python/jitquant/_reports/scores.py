@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import dataclass
 
 from jitquant._reports import text
@@ -37,6 +38,11 @@ class Score:
     count: int = 0  # of the decisions, boxes or the like; 0 if the value is derived from another share
     samples: int = 0  # the inputs that these came from, such as images or sequences
     target: float | None = None  # the least value that was required
+
+
+def main_measure(scores: Container[str]) -> str:
+    """The one that is an output's `agreement`; empty if it has none."""
+    return next((name for name in MAIN_SHARES if name in scores), "")
 
 
 def title(measure: str) -> str:

@@ -10,13 +10,14 @@ import onnx
 import onnx_ir as ir
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import ConstantArgument, OutputKind
+from torch.export.graph_signature import ConstantArgument
 from torch.jit import ScriptModule
 
 from jitquant._base.errors import QuantizationError, gist
 from jitquant._base.notes import no_deprecation_warnings, only_errors_from, quietly
 from jitquant._base.state import preserved
 from jitquant._base.trees import copied
+from jitquant.fx._aten.flat_calls import output_arguments
 from jitquant.fx._aten.torch_private import free_sequence_lengths, script_parameters
 from jitquant.fx._onnx.adapt import adapt
 from jitquant.fx._onnx.names import leaf_names, name_dimensions, name_values
@@ -53,11 +54,6 @@ def to_onnx(
             stacklevel=4,
         )
     return contents
-
-
-def output_arguments(program: ExportedProgram) -> list[Any]:
-    """One for each leaf of the result. An ONNX model has no output for a ConstantArgument."""
-    return [spec.arg for spec in program.graph_signature.output_specs if spec.kind is OutputKind.USER_OUTPUT]
 
 
 def _input_names(source: ScriptModule, example: tuple[Any, ...]) -> list[str]:
