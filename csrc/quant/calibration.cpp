@@ -195,8 +195,9 @@ bool Calibration::hasReached(const Layer& layer) const {
   return seen.floats || seen.otherDtype || seen.nonFinite;
 }
 
-double Calibration::shareLost(int64_t probe) {
-  return shareLostOf(moduleOf(probe), qparams(probe).scale);
+bool Calibration::spansTooMuch(int64_t probe) {
+  constexpr double kMaxShareLost = 0.5;
+  return shareLostOf(moduleOf(probe), qparams(probe).scale) > kMaxShareLost;
 }
 
 UInt8QParams Calibration::qparams(int64_t probe) {

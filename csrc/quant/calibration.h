@@ -28,7 +28,9 @@ class Calibration {
   std::optional<LearnedQParams> learnedQParams(int64_t probe) const;
   bool hasReached(const Layer& layer) const;
   UInt8QParams qparams(int64_t probe);
-  double shareLost(int64_t probe);
+  // Whether 8 bits would round most values to zero. Spectra and the like span many orders of magnitude, and
+  // their small values matter, though no SQNR shows it.
+  bool spansTooMuch(int64_t probe);
 
   // A probe that stands for the values of another after a transform, which gives their channels and qparams.
   int64_t derive(int64_t probe, SeenChannels channels, UInt8QParams qparams);

@@ -1,5 +1,7 @@
 #include "quant/channel_qparams.h"
 
+#include <numbers>
+
 #include "ops/conv.h"
 #include "ops/table.h"
 #include "quant/groups.h"
@@ -13,6 +15,21 @@ struct Ranges {
   at::Tensor spans() const { return high - low; }
 };
 
+// The share of its span by which each channel may yet grow. With an exponential tail, the largest of n values
+// is ln(n) times their mean, and the range with the least error in 8 bits is 11 times that mean. So a channel
+// that is rarely active, as in the last layers of a classifier, needs several times the range that it showed.
+at::Tensor expectedGrowth(const ChannelStats& stats, const Ranges& seen) {
+  // Neighbouring pixels or tokens are correlated, so several count as one.
+  constexpr double kBestRangeInMeans = 11.2, kValuesPerIndependentOne = 4;
+  const at::Tensor aboveLow = stats.mean() - seen.low,
+                   mean = at::where(seen.low < 0, at::minimum(aboveLow, seen.high - stats.mean()), aboveLow);
+  // This is n / ln(n), for the n values that are active.
+  const at::Tensor ratio = (stats.count() / kValuesPerIndependentOne * mean / seen.spans())
+                               .nan_to_num(0)
+                               .clamp_min(std::numbers::e);
+  return kBestRangeInMeans / (ratio * ratio.log()).log() - 1;
+}
+
 // Calibration shows few values of one channel, so each gets room on both sides, as far as any channel went.
 Ranges withHeadroom(const ChannelStats& stats) {
   constexpr double kMargin = 0.5, kMinShare = 0.25, kEnoughValues = 256;
@@ -23,7 +40,8 @@ Ranges withHeadroom(const ChannelStats& stats) {
   // A channel that calibration saw little of may come alive.
   const at::Tensor alive = spans.masked_select(spans > 0);
   const double typical = alive.numel() > 0 ? alive.median().item<double>() : 0;
-  const at::Tensor margins = at::maximum(spans * kMargin, (kMinShare * typical - spans).clamp_min(0));
+  const at::Tensor margins = at::maximum(spans * expectedGrowth(stats, {low, high}).clamp_min(kMargin),
+                                         (kMinShare * typical - spans).clamp_min(0));
   return {(low - margins).clamp_min(lowest), (high + margins).clamp_max(highest)};
 }
 
@@ -112,11 +130,11 @@ void chooseForGroup(const std::vector<const Layer*>& group, Calibration& calibra
 // Bias correction adds a constant, which suits a feature map. It would drown the quiet parts of a sequence,
 // or of a tensor that spans orders of magnitude, and those are why such a layer is not static.
 at::Tensor meansOfFeatureMap(const Layer& layer, Calibration& calibration, StaticValues& statics) {
-  constexpr double kEnoughValues = 256, kMaxShareLost = 0.5;
+  constexpr double kEnoughValues = 256;
   const auto [channels, dims] = inputLayoutOf(layer.node, statics);
   const auto seen =
       dims < 2 || layer.hasLearnedQParams ? std::nullopt : calibration.channels(layer.probes[0], dims);
-  const auto isWide = [&](int64_t probe) { return calibration.shareLost(probe) > kMaxShareLost; };
+  const auto isWide = [&](int64_t probe) { return calibration.spansTooMuch(probe); };
   if (!seen || seen->stats.channels() != channels || seen->stats.count() < kEnoughValues ||
       std::ranges::any_of(layer.probes, isWide))
     return {};

@@ -25,7 +25,4 @@ std::vector<Ladder> laddersOf(const Layers& layers, const std::set<std::string>&
                               const Settings& settings, const Backend& backend,
                               const Calibration& calibration, StaticValues& statics);
 
-// The mean number of elements that the probe saw in a call; 0 if that is not known.
-double elementsAt(int64_t probe, const Calibration& calibration);
-
 }  // namespace jitquant

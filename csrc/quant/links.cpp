@@ -2,6 +2,7 @@
 
 #include "ops/activation.h"
 #include "ops/table.h"
+#include "quant/workload.h"
 
 namespace jitquant {
 namespace {

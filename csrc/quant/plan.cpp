@@ -17,7 +17,6 @@ namespace {
 
 // Past this, the smallest part of a concatenation would lose three bits.
 constexpr double kMaxCatRatio = 8;
-constexpr double kMaxShareLost = 0.5;
 // With fewer, widening the weights would be much of a layer's work.
 constexpr int64_t kMinOutputsToWidenWeights = 32;
 
@@ -33,11 +32,6 @@ Reason checkCalibration(const Layer& layer, Calibration& calibration) {
     if (!seen.floats) return "calibration never reached it";
   }
   return std::nullopt;
-}
-
-// Spectra and the like span many orders of magnitude. Their small values matter, though no SQNR shows it.
-bool spansTooMuch(int64_t probe, Calibration& calibration) {
-  return calibration.shareLost(probe) > kMaxShareLost;
 }
 
 // Ops without a weight gain only by saving round trips, so they follow the tensors around them.
@@ -171,9 +165,9 @@ void planStatic(Layer& layer, bool isOpen, const Backend& backend, Calibration& 
   const Choice fastest = backend.fastest(layer, statics);  // now that its length is known
   if (fastest.precision == Precision::Float) return layer.decline(fastest.reason);
   layer.report.precision = fastest.precision;
-  const bool inputIsWide = spansTooMuch(layer.probes.front(), calibration);
+  const bool inputIsWide = calibration.spansTooMuch(layer.probes.front());
   const bool isShort = layer.outputLength && *layer.outputLength < kMinOutputsToWidenWeights;
-  const bool outputIsWide = spansTooMuch(layer.probes.back(), calibration);
+  const bool outputIsWide = calibration.spansTooMuch(layer.probes.back());
   const bool canRunPerRow = backend.capabilities().dynamicPrecision == Precision::PerRow &&
                             !backend.lacksKernel(layer.node, formatOf(Precision::PerRow));
   // An STFT stays in float, as rounded weights would leak its peaks into its valleys. For other tensors with

@@ -4,6 +4,7 @@
 #include "observe/resettable.h"
 #include "ops/conv.h"
 #include "quant/rounding.h"
+#include "quant/workload.h"
 
 namespace jitquant {
 namespace {
@@ -73,12 +74,7 @@ at::Tensor CalibratedSource::outputRange(const Layer& layer) {
 }
 
 double CalibratedSource::typicalInputSize(const Layer& layer) {
-  for (int64_t dims = 0; dims <= 3 && !layer.probes.empty(); ++dims) {
-    if (const auto seen = calibration_.channels(layer.probes[0], dims))
-      return seen->stats.count() * static_cast<double>(seen->stats.channels()) /
-             static_cast<double>(seen->calls);
-  }
-  return 0;
+  return layer.probes.empty() ? 0 : elementsAt(layer.probes[0], calibration_);
 }
 
 QParamValues DeviceSource::activation(Builder& builder, int64_t probe) {

@@ -1,6 +1,7 @@
 #include "quant/small_linears.h"
 
 #include "ops/table.h"
+#include "quant/workload.h"
 
 namespace jitquant {
 
@@ -14,16 +15,8 @@ std::set<const Layer*> linearsTooSmallFor(Precision precision, const Layers& lay
                             : std::nullopt;
     if (!weight) continue;
     linears.emplace_back(&layer, *weight);
-    const auto seen = calibration.channels(layer.probes[0], 0);
-    if (!seen) continue;
-    const double rows = seen->stats.count() / static_cast<double>(seen->calls),
-                 width = static_cast<double>(seen->stats.channels()),
-                 weights = static_cast<double>(layer.report.weightBytes) / sizeof(float);
-    const Workload work{.multiplyAdds = rows * weights,
-                        .weights = weights,
-                        .inputs = rows * width,
-                        .outputs = rows * weights / width};
-    gains[*weight] |= backend.beatsFloat(work, formatOf(precision));
+    if (calibration.channels(layer.probes[0], 0))
+      gains[*weight] |= backend.beatsFloat(workloadOf(layer, calibration, statics), formatOf(precision));
   }
   std::set<const Layer*> small;
   for (const auto& [layer, weight] : linears) {

@@ -166,6 +166,18 @@ def test_channels_of_very_different_ranges_each_get_a_grid():
     assert set(precisions(native(chain(first, nn.SiLU(), second), pictures())).values()) == {"static"}
 
 
+def test_a_rarely_active_channel_has_room_for_larger_values():
+    first, second = nn.Conv2d(16, 16, 1, bias=False), nn.Conv2d(16, 16, 1, bias=False)
+    first.weight.data = torch.eye(16).view(16, 16, 1, 1)
+    second.weight.data[:, 0] *= 10  # so that this channel is worth a fine grid
+    model, inputs = chain(first, nn.ReLU(), second), 10 * torch.rand(8, 1, 16, 16, 16)
+    inputs[:, :, 0] = 0
+    inputs[::2, :, 0, 0, 0] = 1.5
+    result = native(model, [(x,) for x in inputs])
+    inputs[0, 0, 0] = 7
+    assert_close(model(inputs[0]), result(inputs[0]), 30)
+
+
 def test_an_image_depends_on_neither_its_batch_nor_the_threads():
     layers = nn.Conv2d(3, 32, 3), nn.ReLU(), nn.Conv2d(32, 32, 3, groups=32), nn.MaxPool2d(2)
     result = native(chain(*layers, nn.Conv2d(32, 48, 3)), batches(2, 3, 64, 64))
