@@ -3,6 +3,7 @@
 #include "ir/assemble.h"
 #include "layers/names.h"
 #include "layers/origins.h"
+#include "ops/table.h"
 #include "pipeline/pipeline.h"
 #include "pipeline/prepared_format.h"
 #include "pipeline/report.h"
@@ -84,10 +85,27 @@ size_t spareBytesFor(const Layers& layers) {
   return std::reduce(bytes.begin(), bytes.end()) / kShare;
 }
 
-Module withReport(Program& program, const Layers& layers, const AssembleOptions& options) {
+// A sum or product with a number is a layer because some backends have an int8 kernel for it. On the others
+// it is a pointwise op like any other.
+std::set<std::string> scalarOpsWithoutKernel(const Layers& layers, const Backend& backend) {
+  std::set<std::string> names;
+  for (const Layer& layer : layers) {
+    if (hasRule(layer.node, Rule::Scalar) && backend.lacksKernel(layer.node, formatOf(Precision::Static)))
+      names.insert(layer.report.name);
+  }
+  return names;
+}
+
+// The `optional` layers are listed only if a kernel took them in, or the backend has a note on them.
+Module withReport(Program& program, const Layers& layers, const AssembleOptions& options,
+                  const std::set<std::string>& optional = {}) {
   const IValue origins = recordOrigins(program, layers);
   Module result = assemble(program, options);
-  storeReport(result, layers);
+  Layers listed = layers;
+  std::erase_if(listed, [&](const Layer& layer) {
+    return optional.contains(layer.report.name) && layer.has(Precision::Float) && layer.notFused.empty();
+  });
+  storeReport(result, listed);
   storeOrigins(result, origins);
   return result;
 }
@@ -122,6 +140,7 @@ struct Conversion {
     const Lowering lowering = debug                ? Lowering::Debug
                               : settings.isTuned() ? Lowering::Tuned
                                                    : Lowering::Plain;
+    const std::set<std::string> optional = scalarOpsWithoutKernel(layers, backend);
     CalibratedSource source(layers, settings, *calibration, *statics);
     backend.lower({program, layers, settings, source, *statics, lowering});
     if (!debug) {
@@ -130,7 +149,7 @@ struct Conversion {
     }
     if (const auto mark = isAnyQuantized(layers) ? backend.requirement(program) : std::nullopt)
       program.methods.insert(program.methods.begin(), *mark);
-    return withReport(program, layers, assembly);
+    return withReport(program, layers, assembly, optional);
   }
 
   const Backend& backend;

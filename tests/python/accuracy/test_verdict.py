@@ -236,7 +236,10 @@ def test_a_tracers_own_methods_are_neither_warned_of_nor_counted():
         [Call("encode", x), Call("step", x)],
     )
     _, report = checked(model, calls)
-    assert list(weighted(report)) == ["encode/model.0", "encode/model.2", "step/model.0", "step/model.2"]
+    linears = ["encode/model.0", "encode/model.2", "step/model.0", "step/model.2"]
+    assert list(weighted(report)) == linears
+    # That backend has no kernel for `x + 1`, so it is no layer there.
+    assert [layer.name for layer in checked(model, calls, backend="native")[1].layers] == linears
     assert not report.warnings and "forward1" not in str(report)
     assert "model.forward1/model.0" in report.recipe["layers"]
     assert checked(model, calls, recipe=report.recipe)[1].recipe == report.recipe
