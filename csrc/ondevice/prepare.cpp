@@ -106,7 +106,7 @@ class DevicePreparer {
     StaticValues statics(program);
     Layers layers = findLayers(program, statics);
     assignSchemes(layers, settings_);
-    if (const FlushedWeights found = flushTinyWeights(program, statics); found.flushed > 0)
+    if (const FlushedWeights found = flushTinyWeights(program, statics); found.slowTheModel())
       warnings_.push_back(found.describe());
     plan(program, layers, settings_, {}, backend_, nullptr, statics);
     warnOfSaturation(layers, settings_, backend_, warnings_);

@@ -105,7 +105,7 @@ Module prepareWith(const Module& module, Settings settings, const TunedOptions& 
   }
   // For `quantize`, the survey of the float model gives this warning.
   if (const FlushedWeights found = flushTinyWeights(program, statics);
-      found.flushed > 0 && !settings.isTuned())
+      found.slowTheModel() && !settings.isTuned())
     warnings.push_back(found.describe());
   if (settings.mode != Mode::Dynamic) foldComputedWeights(program, layers, statics);
   plan(program, layers, settings, choices, backend, nullptr, statics);

@@ -123,7 +123,8 @@ Survey survey(const Module& module, const std::vector<std::string>& keep) {
   // Or float would be slow to judge by, and int8 would get the credit for that.
   if (const FlushedWeights found = flushTinyWeights(program, statics); found.flushed > 0) {
     program.wasPorted = true;
-    result.warnings.push_back(found.describe() + ", also in the float model that is compared and timed");
+    if (found.slowTheModel())
+      result.warnings.push_back(found.describe() + ", also in the float model that is compared and timed");
   }
   if (program.wasPorted) result.ported = assemble(program, {.keepConstants = true, .shareTensors = true});
   return result;

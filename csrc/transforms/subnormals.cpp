@@ -133,10 +133,10 @@ class WeightFlusher {
 }  // namespace
 
 std::string FlushedWeights::describe() const {
+  const double percent = 100.0 * static_cast<double>(flushed) / static_cast<double>(total);
   std::ostringstream text;
   text << "the model has subnormal or nearly subnormal weights (" << flushed << " of " << total << ", "
-       << std::fixed << std::setprecision(1)
-       << 100.0 * static_cast<double>(flushed) / static_cast<double>(total)
+       << std::fixed << std::setprecision(percent < 0.1 ? 3 : 1) << percent
        << "%), which slow a CPU down many times; they are taken as zeros";
   return text.str();
 }

@@ -12,6 +12,8 @@ namespace jitquant {
 struct FlushedWeights {
   int64_t flushed = 0, total = 0;
 
+  // A few stray values among millions cost no time that could be measured.
+  bool slowTheModel() const { return flushed > total / 100'000; }
   std::string describe() const;
 };
 

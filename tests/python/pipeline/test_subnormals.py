@@ -83,6 +83,14 @@ def test_float_is_timed_with_zeros_in_their_place(make, frozen):
     assert_close(make(0)[0](inputs[0]), reference(inputs[0]), 100)
 
 
+def test_a_stray_one_becomes_zero_without_a_warning():
+    model = chain(nn.Linear(512, 512))
+    model.state_dict()["0.weight"][0, 0] = 1e-40
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert smallest_stored(Reference(model).module) > SMALLEST_SAFE
+
+
 def test_the_drop_in_functions():
     model, inputs = convs()
     with pytest.warns(UserWarning, match="subnormal"):
