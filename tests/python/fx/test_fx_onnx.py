@@ -278,6 +278,29 @@ def test_names_stay_unique(tmp_path):
     assert list(shapes_in(tmp_path / "model.onnx")) == ["x", "x_", "again"]
 
 
+class WithConstants(Base):
+    def forward(self, x):
+        return 3, self.a(x), 0.5, True, "scores", x.size(0)
+
+
+def test_a_constant_is_no_output(tmp_path):
+    module, path = scripted(WithConstants), tmp_path / "model.onnx"
+    export_onnx(module, X, path)
+    assert list(shapes_in(path)) == ["x", "output_1", "output_5"]
+    torch.testing.assert_close(load(path)[0](X[:3]), [module(X[:3])[1], torch.tensor(3)])
+
+
+class Spectrum(Base):
+    def forward(self, x):
+        return torch.fft.rfft(self.a(x))
+
+
+def test_a_complex_output_ends_in_its_two_parts(tmp_path):
+    module, path = scripted(Spectrum), tmp_path / "model.onnx"
+    export_onnx(module, X, path)
+    torch.testing.assert_close(load(path)[0](X[:3]), [torch.view_as_real(module(X[:3]))])
+
+
 class Stateful(Base):
     def forward(self, x):
         self.a.bias.data.add_(1)

@@ -9,6 +9,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_symbols, is_concrete_int, statically_known_true
+from torch.utils._pytree import tree_leaves
 
 from jitquant.fx._aten.nodes import all_nodes, arguments, dtype_of, op_name, set_argument
 from jitquant.fx._onnx.opset import for_each
@@ -25,6 +26,7 @@ def adapt(program: ExportedProgram) -> None:
     _take_angles_by_atan2(program)
     _add_masks_by_or(program)
     _give_max_pools_a_value_for_each_axis(program)
+    _return_none_for_constants(program)
 
 
 def _squeezed_dims(node: Node) -> list[int]:
@@ -129,6 +131,12 @@ def _give_max_pools_a_value_for_each_axis(program: ExportedProgram) -> None:
             for name in ("kernel_size", "stride", "padding", "dilation"):
                 if given := arguments(node)[name]:
                     set_argument(node, name, for_each(int(pool[1]), given))
+
+
+def _return_none_for_constants(program: ExportedProgram) -> None:
+    """A constant is no output of the file, and None is the only one that the exporter takes."""
+    output = program.graph.output_node()
+    output.args = (tuple(result if isinstance(result, Node) else None for result in tree_leaves(output.args)),)
 
 
 def _insert(user: Node, target: Any, source: Node, *args: Any, **kwargs: Any) -> Node:
