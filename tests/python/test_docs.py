@@ -23,6 +23,8 @@ def python_blocks(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if python_blocks(page)], ids=lambda page: page.name)
 def test_python_examples(page, tmp_path, monkeypatch):
+    if page.stem == "executorch":
+        pytest.importorskip("executorch")
     # From a file, since TorchScript reads the source of a class.
     script = tmp_path / f"{page.stem.replace('-', '_')}_examples.py"
     script.write_text("\n".join(python_blocks(page)))
