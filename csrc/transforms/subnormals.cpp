@@ -137,7 +137,7 @@ std::string FlushedWeights::describe() const {
   std::ostringstream text;
   text << "the model has subnormal or nearly subnormal weights (" << flushed << " of " << total << ", "
        << std::fixed << std::setprecision(percent < 0.1 ? 3 : 1) << percent
-       << "%), which slow a CPU down many times; they are taken as zeros";
+       << "%), on which a CPU can be many times slower; they are taken as zeros";
   return text.str();
 }
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -18,10 +17,8 @@ from jitquant._base.trees import tensors_in
 from jitquant._judging.reference import Reference
 from jitquant._quantizing import choices
 from jitquant._quantizing.choices import Choices
-from jitquant._quantizing.progress import Throttle
 from jitquant._reports.report import layers_from
 
-_LOG = logging.getLogger("jitquant")
 _ATTENTION_LENGTHS = "attention_lengths"  # see watchAttention in csrc/pipeline/prepared_format.h
 
 
@@ -41,7 +38,6 @@ class Job:
         has_inputs: bool,
         notes: Notes,
     ) -> None:
-        _LOG.info("Reading the model")
         self._model, self._mode, self._backend, self._has_inputs = model, mode, backend, has_inputs
         self._recipe, self._skip, self._notes = recipe, skip, notes
         self._keep = list(dict.fromkeys([*keep, *choices.submodules_called(recipe, submodules(model._c))]))
@@ -50,10 +46,8 @@ class Job:
         self._prepare()
 
     def calibrate(self, samples: Iterable[Sample]) -> None:
-        running, throttle = wrap_for_calibration(self._prepared), Throttle()
-        for number, sample in enumerate(samples, 1):
-            if throttle.is_due():
-                _LOG.info("Calibrating on input %d", number)
+        running = wrap_for_calibration(self._prepared)
+        for sample in samples:
             if self.make_callable(sample.owner):
                 running = wrap_for_calibration(self._prepared)
             self.reference.checked_call(running, sample)

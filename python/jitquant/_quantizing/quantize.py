@@ -7,7 +7,7 @@ import math
 import os
 import time
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -30,6 +30,7 @@ from jitquant._judging.top_one import accuracy_on, class_numbers, with_top_one
 from jitquant._judging.validation import Validation
 from jitquant._quantizing import choices
 from jitquant._quantizing.job import Job
+from jitquant._quantizing.progress import Throttle
 from jitquant._quantizing.ranges import store_ranges
 from jitquant._quantizing.reporting import make_report, note_accuracy, note_worth
 from jitquant._quantizing.search import Search
@@ -132,6 +133,7 @@ def quantize(
     notes = Notes()
     with using_engine(engine) as engine:
         kernels = kernels if kernels.is_native else replace(kernels, engine=engine)
+        _LOG.info("Reading the model")
         job = Job(source, mode, kernels, decisions, _paths(skip), kept, inputs is not None, notes)
         samples, held_out, measured_on = _calibrate(job, source, inputs, validation, notes)
         judge = Judge(job.reference, samples, target, metric, notes, held_out)
@@ -194,7 +196,7 @@ def _calibrate(
     """Returns the samples that are kept to judge on, all of the validation inputs, and a description."""
     holdout = Holdout(job.reference.has_state, holds_out=validation is None)
     if inputs is not None:
-        job.calibrate(holdout.for_calibration(read_samples(model._c, inputs, notes.add)))
+        job.calibrate(_with_progress(holdout.for_calibration(read_samples(model._c, inputs, notes.add))))
         if not holdout.samples:
             raise QuantizationError(
                 "inputs is empty, so there is nothing to calibrate on; pass None to do without"
@@ -212,6 +214,14 @@ def _calibrate(
         job.make_callable(sample.owner)
     job.limit_attention_to(judged)
     return samples, held_out, measured_on
+
+
+def _with_progress(samples: Iterable[Sample]) -> Iterator[Sample]:
+    throttle = Throttle()
+    for number, sample in enumerate(samples, 1):
+        if throttle.is_due():
+            _LOG.info("Calibrating on input %d", number)
+        yield sample
 
 
 def _paths(given: str | Iterable[str]) -> list[str]:

@@ -86,4 +86,4 @@ def test_compare_names_the_layers_whose_inputs_are_out_of_range(backend):
     assert jitquant(*COMPARE, "--inputs", "alike.npy", "--json").json["out_of_range"] == {}
     run = jitquant(*COMPARE, "--inputs", "loud.npy", "--json")
     assert list(run.json["out_of_range"]) == ["0", "2"] and 6 < run.json["out_of_range"]["0"] < 12
-    assert "beyond the calibrated range" in run.err
+    assert "beyond the calibrated range" in run.err and "Calibrating" not in run.err

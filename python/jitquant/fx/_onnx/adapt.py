@@ -136,7 +136,9 @@ def _give_max_pools_a_value_for_each_axis(program: ExportedProgram) -> None:
 def _return_none_for_constants(program: ExportedProgram) -> None:
     """A constant is no output of the file, and None is the only one that the exporter takes."""
     output = program.graph.output_node()
-    output.args = (tuple(result if isinstance(result, Node) else None for result in tree_leaves(output.args)),)
+    output.args = (
+        tuple(result if isinstance(result, Node) else None for result in tree_leaves(output.args)),
+    )
 
 
 def _insert(user: Node, target: Any, source: Node, *args: Any, **kwargs: Any) -> Node:
