@@ -9,8 +9,8 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_symbols, is_concrete_int, statically_known_true
-from torch.utils._pytree import tree_leaves
 
+from jitquant.fx._aten.control_flow import results_of
 from jitquant.fx._aten.nodes import all_nodes, arguments, dtype_of, op_name, set_argument
 from jitquant.fx._onnx.opset import for_each
 
@@ -135,10 +135,8 @@ def _give_max_pools_a_value_for_each_axis(program: ExportedProgram) -> None:
 
 def _return_none_for_constants(program: ExportedProgram) -> None:
     """A constant is no output of the file, and None is the only one that the exporter takes."""
-    output = program.graph.output_node()
-    output.args = (
-        tuple(result if isinstance(result, Node) else None for result in tree_leaves(output.args)),
-    )
+    results = (result if isinstance(result, Node) else None for result in results_of(program.graph_module))
+    program.graph.output_node().args = (tuple(results),)
 
 
 def _insert(user: Node, target: Any, source: Node, *args: Any, **kwargs: Any) -> Node:
