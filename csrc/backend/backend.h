@@ -35,6 +35,8 @@ struct Capabilities {
   bool perChannelActivations = false;
   // A convolution in any number of dimensions can choose qparams for each im2col row.
   bool perWindowConvolutions = false;
+  // It rounds a convolution's weights by the covariance of its input; see quant/error_feedback.h.
+  bool feedsErrorsForward = false;
   // Without it, 1-D upsampling is rewritten as 2-D upsampling of one row.
   bool has1dUpsampling = false;
   // 8-bit activations times 8-bit weights can saturate an accumulator on some CPU that runs the file.

@@ -31,12 +31,14 @@ void addChannels(const at::Tensor& values, const ChannelStats& stats, Record& in
     into.extentSums[d] += stats.count() * static_cast<double>(values.size(d + 2));
 }
 
+bool isPlainFloat(const at::Tensor& values) {
+  return values.scalar_type() == at::kFloat && values.layout() == at::kStrided && !values.is_nested();
+}
+
 void record(const at::Tensor& values, Record& into, const at::Tensor& table) {
   const at::NoGradGuard noGrad;
-  const bool isPlain =
-      values.scalar_type() == at::kFloat && values.layout() == at::kStrided && !values.is_nested();
-  into.seenValues.otherDtype |= !isPlain;
-  if (!isPlain || values.numel() == 0) return;
+  into.seenValues.otherDtype |= !isPlainFloat(values);
+  if (!isPlainFloat(values) || values.numel() == 0) return;
 
   const bool hasChannels =
       into.axis == ChannelAxis::Last ? values.dim() > 0 : values.dim() >= 3 && values.dim() <= 5;
@@ -55,6 +57,14 @@ void record(const at::Tensor& values, Record& into, const at::Tensor& table) {
   into.seenValues.floats = true;
   into.histogram.merge(
       Histogram::of(finite, stats.low().min().item<double>(), stats.high().max().item<double>()));
+}
+
+void recordCovariance(const at::Tensor& values, const at::Tensor& table) {
+  const at::NoGradGuard noGrad;
+  if (!isPlainFloat(values) || values.numel() == 0 || values.dim() < 4 || values.dim() > 5) return;
+  const Covariance own = Covariance::of(values), earlier(table);
+  if (!std::isfinite(own.table().sum().item<double>())) return;
+  table.set_((own.channels() == earlier.channels() ? own.merged(earlier) : own).table());
 }
 
 void recordError(const at::Tensor& exact, const at::Tensor& rounded, double* sums) {
@@ -76,6 +86,13 @@ void registerRecordingOps() {
         [](Stack& stack) {
           const at::Tensor sums = pop(stack).toTensor(), bytes = pop(stack).toTensor();
           record(pop(stack).toTensor(), *static_cast<Record*>(bytes.data_ptr()), sums);
+        },
+        kFromSchema));
+    torch::jit::registerOperator(Operator(
+        "jitquant::record_covariance(Tensor values, Tensor(a!) sums) -> ()",
+        [](Stack& stack) {
+          const at::Tensor sums = pop(stack).toTensor();
+          recordCovariance(pop(stack).toTensor(), sums);
         },
         kFromSchema));
     torch::jit::registerOperator(Operator(
@@ -113,6 +130,19 @@ def forward(self, x: Tensor) -> None:
             self.saw_floats = True
 )";
 
+// A method that passes its argument and these buffers of the probe to `op`.
+void addRecordingMethod(Module& probe, const std::string& name, const std::string& op,
+                        const std::vector<std::string>& buffers) {
+  const auto graph = std::make_shared<Graph>();
+  graph->addInput("self")->setType(probe.type());
+  Builder builder = Builder::atEnd(graph->block());
+  std::vector<Operand> operands{graph->addInput("x")};
+  for (const std::string& buffer : buffers) operands.emplace_back(builder.readPath(buffer));
+  builder.node(op, operands, {});
+  graph->registerOutput(builder.constant(IValue()));
+  addMethod(probe, {name, graph, schemaOf(*graph)});
+}
+
 const Record& recordOf(const Module& probe) {
   return *static_cast<const Record*>(probe.attr("record").toTensor().const_data_ptr());
 }
@@ -141,13 +171,9 @@ Module ProbeFactory::withHistogram(ChannelAxis axis, const std::optional<Learned
     Module probe = newModule(owner_, "HistogramProbe");
     probe.register_buffer("record", at::zeros({sizeof(Record)}, at::kByte));
     probe.register_buffer("channels", at::zeros({0}, at::kDouble));
-    const auto graph = std::make_shared<Graph>();
-    graph->addInput("self")->setType(probe.type());
-    Builder builder = Builder::atEnd(graph->block());
-    builder.node("jitquant::record",
-                 {graph->addInput("x"), builder.readPath("record"), builder.readPath("channels")}, {});
-    graph->registerOutput(builder.constant(IValue()));
-    addMethod(probe, {"forward", graph, schemaOf(*graph)});
+    probe.register_buffer("covariance", at::zeros({0}, at::kDouble));
+    addRecordingMethod(probe, "forward", "jitquant::record", {"record", "channels"});
+    addRecordingMethod(probe, "add_covariance", "jitquant::record_covariance", {"covariance"});
     found = prototypes_.emplace(nullptr, probe).first;
   }
   const Module probe = found->second.deepcopy();
@@ -179,6 +205,12 @@ std::optional<SeenChannels> seenChannelsOf(const Module& probe) {
   for (int64_t d = 0; d < record.spatialDims; ++d)
     seen.extent.push_back(std::llround(record.extentSums[d] / seen.stats.count()));
   return seen;
+}
+
+std::optional<Covariance> seenCovarianceOf(const Module& probe) {
+  if (!probe.hasattr("covariance")) return std::nullopt;
+  const Covariance seen(probe.attr("covariance").toTensor());
+  return seen.channels() > 0 ? std::optional(seen) : std::nullopt;
 }
 
 double shareLostOf(const Module& probe, double scale) {

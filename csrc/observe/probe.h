@@ -5,6 +5,7 @@
 #include "ir/builder.h"
 #include "ir/program.h"
 #include "observe/channels.h"
+#include "observe/covariance.h"
 #include "observe/histogram.h"
 
 namespace jitquant {
@@ -29,7 +30,7 @@ class ProbeFactory {
   // Holds only stock ops. Has forward(x), and a copy of the observer as `observer`.
   Module around(const Module& observer);
   // Calls into this library, so it never leaves the process.
-  // One with learned qparams keeps those, whatever it sees.
+  // One with learned qparams keeps those, whatever it sees. It has forward(x), and add_covariance(x).
   Module withHistogram(ChannelAxis axis, const std::optional<LearnedQParams>& learned);
 
  private:
@@ -41,6 +42,9 @@ SeenValues seenValuesOf(const Module& probe);
 
 // Empty unless the probe has a histogram, and saw finite tensors that agree in their channels.
 std::optional<SeenChannels> seenChannelsOf(const Module& probe);
+
+// Empty unless its add_covariance saw a batch of finite images.
+std::optional<Covariance> seenCovarianceOf(const Module& probe);
 
 // For a probe with a histogram; see Histogram::shareLost.
 double shareLostOf(const Module& probe, double scale);

@@ -111,7 +111,7 @@ class DevicePreparer {
     plan(program, layers, settings_, {}, backend_, nullptr, statics);
     warnOfSaturation(layers, settings_, backend_, warnings_);
 
-    insertProbes(program, layers, settings_, {}, statics, bookkeeping_, name_);
+    insertProbes(program, layers, settings_, /*watchesCovariances=*/false, {}, statics, bookkeeping_, name_);
     result.protocol.addObserve(method.graph->copy());
     result.protocol.addReset(layers);
     removeProbeCalls(*method.graph);

@@ -114,7 +114,8 @@ Module prepareWith(const Module& module, Settings settings, const TunedOptions& 
   Module prepared = assemble(
       program, {.keepTree = true, .keepConstants = settings.isTuned(), .shareTensors = shareWeights});
   Module bookkeeping = attachBookkeeping(prepared, program, settings, interface);
-  insertProbes(program, layers, settings, learned, statics, bookkeeping, kBookkeeping);
+  insertProbes(program, layers, settings, settings.isTuned() && backend.capabilities().feedsErrorsForward,
+               learned, statics, bookkeeping, kBookkeeping);
   markLayers(bookkeeping, layers);
   if (settings.isTuned()) watchAttention(program, bookkeeping);
   storeFoldedLayers(bookkeeping, folded);

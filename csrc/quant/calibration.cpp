@@ -4,6 +4,7 @@
 #include "ops/activation.h"
 #include "ops/conv.h"
 #include "ops/table.h"
+#include "quant/error_feedback.h"
 
 namespace jitquant {
 namespace {
@@ -80,6 +81,13 @@ class ProbeInserter {
     return probe;
   }
 
+  // At the latest call that `watch` inserted for this input of a convolution.
+  void watchCovariance(Value* value, int64_t scheme) {
+    Node* call = watched_.at({value, scheme, ChannelAxis::Second}).second;
+    if (withCovariance_.insert(call).second)
+      Builder::after(call).callMethod(call->input(0), "add_covariance", {value});
+  }
+
  private:
   int64_t create(const Scheme& scheme, Value* value, ChannelAxis axis) {
     while (bookkeeping_.hasattr(probeName(count_))) ++count_;
@@ -96,6 +104,7 @@ class ProbeInserter {
   ProbeFactory factory_;
   int64_t count_ = 0;
   std::map<std::tuple<Value*, int64_t, ChannelAxis>, std::pair<int64_t, Node*>> watched_;
+  std::unordered_set<Node*> withCovariance_;
 };
 
 }  // namespace
@@ -127,8 +136,9 @@ void borrowProbes(Layers& layers, const Calibration& calibration, StaticValues& 
   }
 }
 
-void insertProbes(Program& program, Layers& layers, const Settings& settings, const LearnedRanges& learned,
-                  StaticValues& statics, Module& bookkeeping, const std::string& name) {
+void insertProbes(Program& program, Layers& layers, const Settings& settings, bool watchesCovariances,
+                  const LearnedRanges& learned, StaticValues& statics, Module& bookkeeping,
+                  const std::string& name) {
   const auto twins = findTwins(program, layers, settings, statics);
   std::unordered_map<Graph*, Aliasing> aliasing;
   for (Method& method : program.methods) aliasing.try_emplace(method.graph.get(), *method.graph);
@@ -152,6 +162,8 @@ void insertProbes(Program& program, Layers& layers, const Settings& settings, co
       layer->probes.push_back(
           inserter.watch(values[i], place, changes, layer->scheme, channelAxisOf(layer->node), shared));
     }
+    if (watchesCovariances && takesErrorFeedback(*layer, statics))
+      inserter.watchCovariance(values[0], layer->scheme);
   }
 }
 
@@ -178,6 +190,10 @@ int64_t Calibration::derive(int64_t probe, SeenChannels channels, UInt8QParams q
 std::optional<SeenChannels> Calibration::channels(int64_t probe, int64_t spatialDims) const {
   const auto seen = probe < 0 ? derived_[-probe - 1].channels : seenChannelsOf(moduleOf(probe));
   return seen && std::ssize(seen->extent) == spatialDims ? seen : std::nullopt;
+}
+
+std::optional<Covariance> Calibration::covariance(int64_t probe, int64_t spatialDims) const {
+  return probe >= 0 && channels(probe, spatialDims) ? seenCovarianceOf(moduleOf(probe)) : std::nullopt;
 }
 
 std::optional<int64_t> Calibration::outputLength(const Layer& layer) const {

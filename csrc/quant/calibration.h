@@ -13,8 +13,10 @@ std::string probeName(int64_t probe);
 // Calls a probe on each activation that a static layer reads or writes and, with our own statistics, on the
 // input of each linear or recurrent layer. `bookkeeping` is the root's attribute
 // `name`. A method that forward calls shares forward's probes, so that running forward calibrates both.
-void insertProbes(Program& program, Layers& layers, const Settings& settings, const LearnedRanges& learned,
-                  StaticValues& statics, Module& bookkeeping, const std::string& name);
+// With `watchesCovariances`, the probe of a convolution's input also gathers what error feedback needs.
+void insertProbes(Program& program, Layers& layers, const Settings& settings, bool watchesCovariances,
+                  const LearnedRanges& learned, StaticValues& statics, Module& bookkeeping,
+                  const std::string& name);
 
 // What the probes have seen.
 class Calibration {
@@ -24,6 +26,7 @@ class Calibration {
   SeenValues seenValues(int64_t probe) const;
   // Empty unless the tensors had this many dimensions after their channels.
   std::optional<SeenChannels> channels(int64_t probe, int64_t spatialDims) const;
+  std::optional<Covariance> covariance(int64_t probe, int64_t spatialDims) const;  // likewise
   std::optional<int64_t> outputLength(const Layer& layer) const;  // the mean, for a 1-D convolution
   std::optional<LearnedQParams> learnedQParams(int64_t probe) const;
   bool hasReached(const Layer& layer) const;

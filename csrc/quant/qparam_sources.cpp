@@ -69,6 +69,12 @@ std::optional<ChannelQParams> CalibratedSource::channelQParams(const Layer& laye
   return found == inputQParams_->end() ? std::nullopt : std::optional(found->second);
 }
 
+std::optional<Covariance> CalibratedSource::inputCovariance(const Layer& layer) {
+  if (!inputCovariances_) inputCovariances_ = inputCovariancesOf(layers_, calibration_, statics_);
+  const auto found = inputCovariances_->find(&layer);
+  return found == inputCovariances_->end() ? std::nullopt : std::optional(found->second);
+}
+
 at::Tensor CalibratedSource::outputRange(const Layer& layer) {
   return outputRangeOf(layer, calibration_, statics_);
 }

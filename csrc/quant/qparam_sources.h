@@ -2,6 +2,7 @@
 #pragma once
 
 #include "quant/channel_qparams.h"
+#include "quant/error_feedback.h"
 #include "quant/pairs.h"
 
 namespace jitquant {
@@ -25,6 +26,7 @@ class QParamSource {
 
   // For a static layer's input, if there are statistics for each channel.
   virtual std::optional<ChannelQParams> channelQParams(const Layer&) { return std::nullopt; }
+  virtual std::optional<Covariance> inputCovariance(const Layer&) { return std::nullopt; }
   virtual at::Tensor outputRange(const Layer&) { return {}; }
   // The mean number of elements that a call of the layer reads; 0 if that is not known.
   virtual double typicalInputSize(const Layer&) { return 0; }
@@ -40,6 +42,7 @@ class CalibratedSource : public QParamSource {
   QParamValues weight(Builder& builder, Value* weight, const Layer& layer) override;
   std::optional<at::Tensor> correctedBias(const Layer& layer, Value* weight, Value* scale) override;
   std::optional<ChannelQParams> channelQParams(const Layer& layer) override;
+  std::optional<Covariance> inputCovariance(const Layer& layer) override;
   at::Tensor outputRange(const Layer& layer) override;
   double typicalInputSize(const Layer& layer) override;
 
@@ -51,6 +54,7 @@ class CalibratedSource : public QParamSource {
   Calibration& calibration_;
   StaticValues& statics_;
   std::optional<InputQParams> inputQParams_;
+  std::optional<InputCovariances> inputCovariances_;
   std::map<std::tuple<size_t, int64_t, bool>, QParams> weights_;  // so that a shared weight is packed once
   std::map<std::pair<size_t, size_t>, at::Tensor>
       biases_;  // likewise, from the first method that has the layer

@@ -1,5 +1,7 @@
 #include "quant/weight_rounding.h"
 
+#include <ranges>
+
 namespace jitquant {
 namespace {
 
@@ -29,6 +31,56 @@ void cancelErrorsOverTaps(Int8Row& row, int64_t first, int64_t taps, int64_t str
     if (best < 0) return;
     quantized[best] -= sign;
   }
+}
+
+// Rounds one weight again, as near to `wanted` as the row `fits`. Returns its error.
+template <typename Fits>
+float roundToward(float wanted, Int8Row& row, int64_t i, const Fits& fits) {
+  if (row.exact[i] == 0) return 0;  // an output must not come to depend on an input that it ignored
+  constexpr float kLimit = runtime::kMaxInt8Weight;
+  int& quantized = row.quantized[i];
+  const int before = quantized;
+  quantized = static_cast<int>(runtime::roundToEven(std::clamp(wanted, -kLimit, kLimit)));
+  while (quantized != before && !fits(i)) quantized += quantized < before ? 1 : -1;
+  return row.exact[i] - static_cast<float>(quantized);
+}
+
+// Rounds a row again, tap by tap. Each weight aims at its exact value plus its shares of the errors so far.
+template <typename Fits>
+void feedErrorsForward(Int8Row& row, const ErrorFeedback& feedback, const Fits& fits) {
+  const int64_t channels = feedback.channels, width = feedback.blockWidth;
+  // For each axis and tap, the errors up to there along that axis and the ones before it. A share falls by a
+  // constant factor with each tap, so the sum at one tap follows from that at the last.
+  std::vector<float> carried(feedback.axes.size() * row.k), fromTaps(channels), errors(channels);
+  for (int64_t start = 0; start < row.k; start += channels) {
+    std::ranges::fill(fromTaps, 0);
+    std::ranges::fill(errors, 0);
+    float* own = carried.data() + start;
+    for (int64_t stride = channels; const auto [taps, correlation] : feedback.axes | std::views::reverse) {
+      const bool hasEarlier = start / stride % taps > 0;
+      for (int64_t c = 0; c < channels; ++c) {
+        if (hasEarlier) fromTaps[c] += correlation * own[c - stride];
+        own[c] = fromTaps[c];
+      }
+      stride *= taps, own += row.k;
+    }
+    for (int64_t c = 0; c < channels; ++c) {
+      const int64_t i = start + c, first = c / width * width, last = std::min(first + width, channels);
+      const float error = roundToward(row.exact[i] + fromTaps[c] + errors[c], row, i, fits);
+      const float* shares = feedback.shares.data() + c * width - first;
+      for (int64_t later = c; later < last; ++later) errors[later] += error * shares[later];
+    }
+    for (size_t axis = 0; axis < feedback.axes.size(); ++axis) {
+      for (int64_t c = 0; c < channels; ++c) carried[axis * row.k + start + c] += errors[c];
+    }
+  }
+}
+
+template <typename Fits>
+void compensateErrors(Int8Row& row, int64_t taps, const ErrorFeedback* feedback, const Fits& fits) {
+  if (feedback) return feedErrorsForward(row, *feedback, fits);
+  for (int64_t channel = 0; taps > 1 && channel < row.k / taps; ++channel)
+    cancelErrorsOverTaps(row, channel, taps, row.k / taps, fits);
 }
 
 // The least-squares line through the exact values, over their quantized ones.
@@ -61,7 +113,7 @@ void roundInt4ByLeastSquares(Int4Group& group) {
 }  // namespace
 
 void roundMatrix(const float* weights, int64_t n, int64_t k, int64_t taps, runtime::WeightType type,
-                 const runtime::PackedMatrix& packed) {
+                 const runtime::PackedMatrix& packed, const ErrorFeedback* feedback) {
   if (type == runtime::WeightType::Int4)
     return runtime::layOutInt4(weights, n, k, packed, roundInt4ByLeastSquares);
   runtime::layOutInt8(weights, n, k, packed, [&](Int8Row& row, const float* own) {
@@ -70,17 +122,15 @@ void roundMatrix(const float* weights, int64_t n, int64_t k, int64_t taps, runti
       return runtime::maxSameSignSum(&row.quantized[i & ~5]) <=
              runtime::kMaxQuadSum;  // its quad starts there
     };
-    for (int64_t channel = 0; taps > 1 && channel < k / taps; ++channel)
-      cancelErrorsOverTaps(row, channel, taps, k / taps, quadFits);
+    compensateErrors(row, taps, feedback, quadFits);
   });
 }
 
 void roundWeightOnly(const float* weights, int64_t n, int64_t k, int64_t taps,
-                     const runtime::PackedMatrix& packed) {
+                     const runtime::PackedMatrix& packed, const ErrorFeedback* feedback) {
   runtime::layOutInt8(weights, n, k, packed, [&](Int8Row& row, const float* own) {
     row.roundForDepthwise(own);
-    for (int64_t channel = 0; taps > 1 && channel < k / taps; ++channel)
-      cancelErrorsOverTaps(row, channel, taps, k / taps, [](int64_t) { return true; });
+    compensateErrors(row, taps, feedback, [](int64_t) { return true; });
   });
 }
 

@@ -12,6 +12,7 @@ ActivationPlacement placeActivations(const Layers& layers, QParamSource& source)
     placement.layers[&layer] = {isStatic || layer.has(Precision::PerRow) || layer.has(Precision::WeightOnly)
                                     ? source.channelQParams(layer)
                                     : std::nullopt,
+                                source.inputCovariance(layer),
                                 isStatic ? source.outputRange(layer) : at::Tensor(),
                                 source.typicalInputSize(layer)};
   }

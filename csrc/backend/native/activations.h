@@ -8,6 +8,7 @@ namespace jitquant::native {
 
 struct LayerStatistics {
   std::optional<ChannelQParams> input;  // without them, a static layer has one scale from its probe
+  std::optional<Covariance> covariance;
   at::Tensor outputRange;
   double typicalInputSize;
 };

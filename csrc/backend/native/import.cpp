@@ -53,7 +53,8 @@ bool runsOnFloats(Node* node, const Layer& layer, const std::set<const void*>& f
 void importInputQParams(GemmOp& op, const ActivationPlacement& placement) {
   const auto found = placement.layers.find(op.layer);
   if (found == placement.layers.end()) return;
-  const auto& [perChannel, outputRange, inputSize] = found->second;
+  const auto& [perChannel, covariance, outputRange, inputSize] = found->second;
+  op.inputCovariance = covariance;
   Builder builder = Builder::before(op.node);
   if (!op.layer->has(Precision::Static)) {
     if (perChannel && perChannel->factors.defined() && (perChannel->factors != 1).any().item<bool>())

@@ -55,6 +55,7 @@ Capabilities NativeBackend::capabilities() const {
   return {.dynamicPrecision = Precision::PerRow,
           .perChannelActivations = true,
           .perWindowConvolutions = true,
+          .feedsErrorsForward = true,
           .has1dUpsampling = true,
           .linearBits = linearBits_};
 }

@@ -1,7 +1,7 @@
 #include "backend/native/pack_weights.h"
 
 #include "ir/marks.h"
-#include "quant/weight_rounding.h"
+#include "quant/error_feedback.h"
 
 namespace jitquant::native {
 namespace {
@@ -47,7 +47,8 @@ Value* insertMatrices(Value* weight, runtime::Geometry geometry, Builder& builde
 }
 
 std::pair<at::Tensor, at::Tensor> roundMatrices(const at::Tensor& given, const runtime::Geometry& geometry,
-                                                WeightType type, bool isWeightOnly) {
+                                                WeightType type, bool isWeightOnly,
+                                                const ErrorFeedback* feedback) {
   using namespace runtime;
   const at::Tensor matrices = given.detach().contiguous();
   const int64_t count = matrices.size(0), n = matrices.size(1), k = matrices.size(2),
@@ -68,24 +69,34 @@ std::pair<at::Tensor, at::Tensor> roundMatrices(const at::Tensor& given, const r
     roundDepthwise(weights, count, k, target(0));
   } else if (isWeightOnly) {
     for (int64_t i = 0; i < count; ++i)
-      roundWeightOnly(weights + i * n * k, n, k, geometry.taps(), target(i));
+      roundWeightOnly(weights + i * n * k, n, k, geometry.taps(), target(i), feedback);
   } else {
     for (int64_t i = 0; i < count; ++i)
-      roundMatrix(weights + i * n * k, n, k, geometry.taps(), type, target(i));
+      roundMatrix(weights + i * n * k, n, k, geometry.taps(), type, target(i), feedback);
   }
   return {bytes, scalesAndSums};
 }
 
 }  // namespace
 
+std::optional<ErrorFeedback> WeightPacker::feedbackFor(const GemmOp* gemm) const {
+  if (!gemm || !gemm->inputCovariance) return std::nullopt;
+  const at::Tensor factors = gemm->inputFactors ? statics_.tensor(gemm->inputFactors).value()
+                                                : at::ones({gemm->geometry.inputChannels});
+  return errorFeedbackFor(*gemm->inputCovariance, factors, gemm->geometry);
+}
+
 WeightPacker::Packed WeightPacker::packMatrices(Value* matrices, const runtime::Geometry& geometry,
-                                                WeightType type, bool isWeightOnly, Builder& builder) {
+                                                WeightType type, const GemmOp* gemm, Builder& builder) {
   if (!isOnDevice_ && type != WeightType::Float32) {
+    const bool isWeightOnly = gemm && gemm->isWeightOnly;
     auto& [bytes, scalesAndSums] =
         rounded_[{*statics_.identity(matrices), type, geometry.taps(), geometry.isDepthwise(), isWeightOnly}];
-    if (!bytes.defined())
-      std::tie(bytes, scalesAndSums) =
-          roundMatrices(statics_.tensor(matrices).value(), geometry, type, isWeightOnly);
+    if (!bytes.defined()) {
+      const auto feedback = feedbackFor(gemm);
+      std::tie(bytes, scalesAndSums) = roundMatrices(statics_.tensor(matrices).value(), geometry, type,
+                                                     isWeightOnly, feedback ? &*feedback : nullptr);
+    }
     return {builder.constant(bytes), builder.constant(scalesAndSums)};
   }
   if (type == WeightType::Float32 && geometry.isDepthwise())
@@ -110,8 +121,7 @@ void WeightPacker::packLayer(Weights& weights, const runtime::Geometry& geometry
   Value* matrices = insertMatrices(weights.weight, geometry, builder);
   if (gemm && gemm->inputFactors)
     matrices = builder.call("aten::mul", {matrices, byColumn(gemm->inputFactors)});
-  const auto [packed, scalesAndSums] =
-      packMatrices(matrices, geometry, type, gemm && gemm->isWeightOnly, builder);
+  const auto [packed, scalesAndSums] = packMatrices(matrices, geometry, type, gemm, builder);
 
   Value* shift =
       builder.script("def f(rows: Tensor):\n    return torch.zeros_like(rows[0])", {scalesAndSums});

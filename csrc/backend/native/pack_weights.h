@@ -4,6 +4,7 @@
 #include <list>
 
 #include "backend/native/graph/graph.h"
+#include "quant/weight_rounding.h"
 
 namespace jitquant::native {
 
@@ -22,8 +23,10 @@ class WeightPacker {
 
   void packLayer(Weights& weights, const runtime::Geometry& geometry, WeightType type, const GemmOp* gemm,
                  Builder builder);
-  Packed packMatrices(Value* matrices, const runtime::Geometry& geometry, WeightType type, bool isWeightOnly,
+  Packed packMatrices(Value* matrices, const runtime::Geometry& geometry, WeightType type, const GemmOp* gemm,
                       Builder& builder);
+
+  std::optional<ErrorFeedback> feedbackFor(const GemmOp* gemm) const;
 
   StaticValues& statics_;
   bool isOnDevice_;

@@ -10,6 +10,7 @@
 #include <deque>
 
 #include "layers/layer.h"
+#include "observe/covariance.h"
 #include "runtime/geometry.h"
 #include "runtime/program.h"
 #include "runtime/schemas.h"
@@ -149,7 +150,8 @@ struct GemmOp : EpilogueOp {
   // are not set are 1.
   Port inputQParams{this, Role::InputQParams};
   Port inputScale{this}, inputFactors{this}, inputZeroPoints{this};
-  Port inputMeans{this};  // of each channel in calibration, for bias correction
+  Port inputMeans{this};                      // of each channel in calibration, for bias correction
+  std::optional<Covariance> inputCovariance;  // from calibration, for rounding with error feedback
 
   at::Tensor outputRange;  // [2, channels] from calibration, before the epilogue; may be undefined
 };
