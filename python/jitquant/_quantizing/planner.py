@@ -6,6 +6,7 @@ import itertools
 import math
 from dataclasses import dataclass
 
+from jitquant._quantizing.correction import Correction
 from jitquant._quantizing.prices import Prices
 from jitquant._quantizing.progress import Progress
 from jitquant._quantizing.sensitivity import Sensitivity
@@ -15,8 +16,7 @@ from jitquant._quantizing.trial import Plan, Trial, Unit
 MARGIN = 0.8  # of the allowed error, about 1 dB, so that the target holds on other inputs
 _WORTH_OF_MARGIN = 0.4  # as a price: the most time or size that is given for it
 _MISJUDGED, _MOST_RANKINGS = 2.5, 3  # a load so many times its estimate calls for another ranking
-_PRICE_AFTER_MISS = 0.15  # doubles with each miss
-_MOST_CORRECTION = 2
+_PRICE_AFTER_MISS = 0.15  # doubles with each miss that chance does not explain
 _LEAST_SAVING = 0.01  # steps that save less are tried together
 # Attempts to take steps back, by the multiply-adds that they take.
 _WORK_OF_TAKING_BACK, _LEAST_ATTEMPTS, _MOST_ATTEMPTS = 2e12, 4, 10
@@ -39,15 +39,14 @@ class Planner:
         affordable = int(_WORK_OF_TAKING_BACK / max(trial.work_of_load, 1))
         self._attempts_back = max(_LEAST_ATTEMPTS, min(_MOST_ATTEMPTS, affordable))
         self._rankings = 0
-        self._correction = 1.0
+        self._correction = Correction()
 
     def is_exhausted(self, plan: Plan) -> bool:
         return all(plan.get(unit, 0) + 1 == len(unit.rungs) for unit in self._trial.units)
 
     def correct(self, tried: Candidate, converted_load: float) -> None:
         """Scales the trial's loads from now on by what the same plan had when it was converted."""
-        if tried.load > 0 and 0 < (ratio := converted_load / tried.load) < math.inf:
-            self._correction *= min(max(ratio, 1 / _MOST_CORRECTION), _MOST_CORRECTION)
+        self._correction.add_conversion(tried.load, converted_load)
 
     def descend(self, start: Candidate, least: int) -> Candidate:
         """A plan with at least `least` more steps than `start`, which needs more accuracy."""
@@ -60,9 +59,9 @@ class Planner:
         # The first steps from a plan that failed when converted stay, so that the search cannot return to it.
         floor = with_steps(start.plan, steps[:least]) if start.plan else {}
         now, tried = start, list[Candidate]()
+        # A miss may be one sample's bad luck, so the steps after it start small. A start with steps missed.
+        budget = _PRICE_AFTER_MISS if start.plan else math.inf
         for misses in itertools.count():
-            # A miss may be one sample's bad luck, so the steps after it start small.
-            budget = _PRICE_AFTER_MISS * 2 ** (misses - 1) if misses else math.inf
             taken, expected = _enough(steps, now.load, least * 2 ** max(misses - 1, 0), budget)
             if tried and sum(step.price for step in taken) > penalty(now.load):
                 break
@@ -70,6 +69,10 @@ class Planner:
             tried.append(now)
             if now.load <= MARGIN or self.is_exhausted(now.plan) or self._progress.is_late():
                 break
+            if budget == math.inf:
+                budget = _PRICE_AFTER_MISS
+            elif now.load > self._correction.chance:
+                budget *= 2
             if now.load > _MISJUDGED * max(expected, 1) and self._rankings < _MOST_RANKINGS:
                 self._rank(now)
             steps = steps_down(now.plan, self._sensitivity.harms, self._prices)
@@ -116,7 +119,9 @@ class Planner:
 
     def _try(self, plan: Plan, phase: str) -> Candidate:
         with self._progress.timing("attempt"):
-            load = self._trial.load(plan) * self._correction
+            load = self._trial.load(plan)
+        self._correction.add_trial(plan, load)
+        load *= self._correction.factor
         if plan:
             layers = sum(len(unit.names) for unit in plan)
             self._progress.show(phase, f": with {layers}, the error is {load:.0%} of what is allowed")

@@ -9,7 +9,7 @@ from jitquant._quantizing.trial import Plan, Trial, Unit
 
 _LEAST_SLOWING = 0.1  # of a layer's time: the estimates are too rough to call any step free
 _LEAST_PRICE = 1e-6
-# The estimates cover only the layers, which in DETR took a third of the result's time but all of its size.
+# The estimates cover only the layers, which take part of a result's time but nearly all of its size.
 _WEIGHT_OF_TIME = 0.5
 
 

@@ -14,13 +14,14 @@ from jitquant._quantizing.trial import Plan, Trial, Unit
 _PARTS = 4  # into which a group is split
 _NEGLIGIBLE = 0.01  # a group with less of the total is not looked into
 _MOST_CANDIDATES = 32  # samples of a method, among which those to rank on are sought
-_OUTLIER = 10  # times the median error; DETR's ties reached 5
+_OUTLIER = 10  # times the median error; a sample near a tie stays below that
+_WIDE_SPREAD = 3  # the largest error over the least
 _CALLS_IN_ORDER = 32
 _GROSS_NOISE = 5e-3  # 23 dB below a layer's signal
 _MOST_LOAD = 1e6
 # Effort follows from shapes, so that the same model and inputs always give the same file.
 _WORK_OF_RUN, _LEAST_CALLS, _MOST_CALLS = 8e9, 2, 4
-_WORK_OF_RANKING, _LEAST_RUNS, _MOST_RUNS = 4e11, 16, 64
+_WORK_OF_RANKING, _LEAST_RUNS, _MOST_RUNS = 1e12, 16, 64
 
 
 class Sensitivity:
@@ -89,8 +90,9 @@ def spread_samples(judge: Judge, calls: int) -> list[int]:
 def samples_to_rank_on(judge: Judge, calls: int, error_on: Callable[[list[int]], float]) -> list[int]:
     """Like `spread_samples`, but chosen by their errors.
 
-    A sample with a large error is often near a tie, which any noise tips over, so it would blame all layers
-    alike. Those with small errors rank better, unless a few stand far out, as where a layer clips.
+    They go evenly from small errors to large ones, since a layer may harm only some inputs. Where the errors
+    differ widely, each sample says less, so there are twice as many. If a few stand far out, as where a layer
+    clips, they are those.
     """
     groups = _by_method(judge, spread_samples(judge, _MOST_CANDIDATES))
     if judge.reference.has_state or all(len(group) <= calls for group in groups):
@@ -99,9 +101,11 @@ def samples_to_rank_on(judge: Judge, calls: int, error_on: Callable[[list[int]],
     for group in groups:
         errors = {index: error_on([index]) for index in group}
         ordered = sorted(group, key=errors.__getitem__)
-        stands_out = errors[ordered[-1]] > _OUTLIER * statistics.median_low(errors.values())
-        middle = max(len(ordered) * 3 // 8, calls)
-        picks += ordered[-calls:] if stands_out else ordered[middle - calls : middle]
+        if errors[ordered[-1]] > _OUTLIER * statistics.median_low(errors.values()):
+            picks += ordered[-calls:]
+            continue
+        count = 2 * calls if errors[ordered[-1]] > _WIDE_SPREAD * errors[ordered[0]] else calls
+        picks += {ordered[(2 * part + 1) * len(ordered) // (2 * count)] for part in range(count)}
     return sorted(picks)
 
 

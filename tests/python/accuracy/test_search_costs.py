@@ -1,7 +1,9 @@
 """The search keeps the gain, takes little time, and says how it is doing."""
 
 import logging
+import math
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,10 +15,12 @@ import jitquant
 from jitquant._backend.choice import Backend
 from jitquant._base.notes import Notes
 from jitquant._quantizing import progress, sensitivity
+from jitquant._quantizing.correction import Correction
 from jitquant._quantizing.job import Job
+from jitquant._quantizing.planner import Candidate, Planner
 from jitquant._quantizing.prices import Prices
 from jitquant._quantizing.signature import read_samples
-from jitquant._quantizing.trial import Trial
+from jitquant._quantizing.trial import Rung, Trial, Unit
 
 pytestmark = [pytest.mark.usefixtures("untimed"), pytest.mark.filterwarnings("ignore::UserWarning")]
 
@@ -109,6 +113,63 @@ def test_a_layer_that_spoils_one_input_of_many_is_found():
     assert report.target_met and [name for name, kind in weighted(report).items() if kind != "static"] == [
         "d"
     ]
+
+
+def test_a_layer_that_harms_only_the_inputs_with_the_larger_errors_ranks_first():
+    layers = {name: nn.Linear(256, 256, bias=False) for name in "abcd"}
+    body = "return self.a(x) + self.b(x) + self.c(x) + 0.06 * (100 * self.d(y)).sin()"
+    inputs = [(torch.randn(1, 256), number % 2 * torch.randn(1, 256)) for number in range(8)]
+    model = compiled(body, "x, y", **layers)
+    plain = checked(model, inputs, validation=inputs)[1]
+    _, report = checked(model, inputs, validation=inputs, min_sqnr=plain.sqnr + 2)
+    harms = {layer.name: layer.harm for layer in report.layers if layer.stepped_from}
+    assert report.target_met and list(harms) == ["d"] and harms["d"] > 0.8
+
+
+@pytest.mark.parametrize(
+    ("errors", "picks"),
+    [
+        ([10, 11, 12, 13, 14, 15, 16, 17], [2, 6]),
+        ([8, 7, 6, 5, 4, 3, 2, 1], [0, 2, 4, 6]),
+        ([1, 99, 1, 1, 1, 1, 50, 1], [1, 6]),
+        ([1, 2, 9], [0, 1, 2]),
+    ],
+    ids=["alike", "widely spread", "outliers", "few"],
+)
+def test_the_samples_to_rank_on_stand_for_all(errors, picks):
+    samples = [SimpleNamespace(method="forward") for _ in errors]
+    judge = SimpleNamespace(samples=samples, reference=SimpleNamespace(has_state=False))
+    assert sensitivity.samples_to_rank_on(judge, 2, lambda some: errors[some[0]]) == picks
+
+
+@pytest.mark.parametrize(
+    ("plan", "load", "factor"),
+    [
+        ({"a": 2}, 0.5, 1.8),
+        ({"b": 1}, 1.5, 1.8),  # other steps may well be worse
+        ({"a": 2}, math.inf, 1.8),
+        ({"a": 2}, 1.5, 1.2),
+        ({}, 0.5, 1),
+    ],
+)
+def test_a_mismatch_with_the_trial_counts_as_far_as_chance_does_not_explain_it(plan, load, factor):
+    correction = Correction()
+    correction.add_trial({"a": 1}, 1)
+    correction.add_trial(plan, load)
+    correction.add_conversion(1, 1.8)
+    assert correction.factor == pytest.approx(factor)
+
+
+def test_few_steps_follow_a_plan_that_narrowly_missed_when_converted():
+    units = [Unit("conv", [str(i)], [i], [Rung("static", 1, 1), Rung("float", 3, 4)]) for i in range(100)]
+    rungs = [unit.rungs for unit in units]
+    trial = SimpleNamespace(units=units, rungs=rungs, links=[], work_of_load=1)
+    trial.load = lambda plan: 1.1 if len(plan) <= 2 else 0.79
+    ranking = SimpleNamespace(runs=0, harms={unit: [0.01, 0] for unit in units}, measure=lambda *_: None)
+    planner = Planner(trial, ranking, Prices(trial), progress.Progress(math.inf))
+    planner.take_back = lambda best, floor: best
+    found = planner.descend(Candidate(dict.fromkeys(units[:2], 1), 1.1), least=1)
+    assert found.load < 1 and len(found.plan) < 10
 
 
 def test_losing_most_of_the_gain_is_said():
