@@ -17,42 +17,84 @@ enum Column {
 
 constexpr int64_t kSampledPixelsPerImage = 512;
 
-// Steps of the golden ratio cover an image evenly. A whole step could divide its width, and meet few columns.
-at::Tensor sampledPixels(int64_t images, int64_t pixelsPerImage) {
-  const int64_t all = images * pixelsPerImage;
-  if (pixelsPerImage <= kSampledPixelsPerImage) return at::arange(all);
-  const at::Tensor steps = at::arange(1, images * kSampledPixelsPerImage + 1, at::kDouble);
-  return std::get<0>(((steps * std::numbers::phi).frac() * all).to(at::kLong).sort());
+// Offsets in a channel. A pixel that is the last along an axis is its own neighbour there.
+struct Pixel {
+  int64_t offset;
+  std::array<int64_t, 3> neighbours;
+};
+
+Pixel pixelAt(int64_t index, const at::Tensor& images) {
+  int64_t offset = 0;
+  std::array<int64_t, 3> steps{};
+  for (int64_t dim = images.dim() - 1, axis = 2; dim >= 2; index /= images.size(dim--), --axis) {
+    const int64_t position = index % images.size(dim);
+    offset += position * images.stride(dim);
+    if (position + 1 < images.size(dim)) steps[axis] = images.stride(dim);
+  }
+  offset += index * images.stride(0);
+  return {offset, {offset + steps[0], offset + steps[1], offset + steps[2]}};
 }
 
-// From [channels, ...] to [blocks, width, ...], with blocks of equal width.
+// Steps of the golden ratio cover an image evenly. A whole step could divide its width, and meet few columns.
+std::vector<Pixel> sampledPixels(const at::Tensor& images) {
+  const int64_t all = images.numel() / images.size(1),
+                count = std::min(all, images.size(0) * kSampledPixelsPerImage);
+  std::vector<Pixel> pixels;
+  for (int64_t i = 0; i < count; ++i) {
+    const double share = std::fmod(static_cast<double>(i + 1) * std::numbers::phi, 1);
+    pixels.push_back(
+        pixelAt(count == all ? i : static_cast<int64_t>(share * static_cast<double>(all)), images));
+  }
+  std::ranges::sort(pixels, {}, &Pixel::offset);
+  return pixels;
+}
+
+// Copies one channel's sampled values, and returns its columns of the table before the products.
+std::array<double, kProducts> sampleChannel(const float* channel, const std::vector<Pixel>& pixels,
+                                            double* values) {
+  std::array<double, kProducts> sums{};
+  for (const Pixel& pixel : pixels) {
+    const double value = *values++ = channel[pixel.offset];
+    sums[kPixels] += 1, sums[kValues] += value, sums[kSquaredValues] += value * value;
+#pragma GCC unroll 3
+    for (int axis = 0; axis < 3; ++axis) {
+      const double difference = channel[pixel.neighbours[axis]] - value;
+      sums[kPairs + axis] += pixel.neighbours[axis] != pixel.offset;
+      sums[kDifferences + axis] += difference * difference;
+    }
+  }
+  return sums;
+}
+
+// The number of blocks and their common width.
+std::pair<int64_t, int64_t> blocksOf(int64_t channels) {
+  const int64_t blocks = (channels - 1) / Covariance::kMaxBlockWidth + 1;
+  return {blocks, (channels - 1) / blocks + 1};
+}
+
+// From [channels, columns] to [blocks, width, columns].
 at::Tensor inBlocks(const at::Tensor& rows, double padding) {
-  const int64_t channels = rows.size(0), blocks = (channels - 1) / Covariance::kMaxBlockWidth + 1,
-                width = (channels - 1) / blocks + 1;
-  return at::constant_pad_nd(rows, {0, 0, 0, blocks * width - channels}, padding).view({blocks, width, -1});
+  const auto [blocks, width] = blocksOf(rows.size(0));
+  return at::constant_pad_nd(rows, {0, 0, 0, blocks * width - rows.size(0)}, padding)
+      .view({blocks, width, -1});
 }
 
 }  // namespace
 
 Covariance Covariance::of(const at::Tensor& images) {
-  const int64_t channels = images.size(1), pixelsPerImage = images[0][0].numel();
-  const at::Tensor byChannel = images.flatten(2).transpose(0, 1),
-                   pixels = sampledPixels(images.size(0), pixelsPerImage);
-  const auto valuesAt = [&](const at::Tensor& some) {
-    return byChannel.index({std::nullopt, some.floor_divide(pixelsPerImage), some % pixelsPerImage})
-        .to(at::kDouble);
-  };
-  const at::Tensor values = valuesAt(pixels), blocks = inBlocks(values, 0),
-                   table = at::zeros({channels, kProducts + blocks.size(1)}, at::kDouble);
-  table.select(1, kPixels).fill_(pixels.numel());
-  table.select(1, kValues).copy_(values.sum(1));
-  table.select(1, kSquaredValues).copy_(values.square().sum(1));
-  table.slice(1, kProducts).copy_(blocks.bmm(blocks.mT()).flatten(0, 1).narrow(0, 0, channels));
-  for (int64_t dim = images.dim() - 1, axis = 2, stride = 1; dim >= 2; stride *= images.size(dim--), --axis) {
-    const at::Tensor hasNext = pixels.floor_divide(stride) % images.size(dim) < images.size(dim) - 1;
-    table.select(1, kPairs + axis).copy_(hasNext.sum());
-    table.select(1, kDifferences + axis)
-        .copy_((valuesAt(pixels + hasNext * stride) - values).square_().sum(1));
+  const std::vector<Pixel> pixels = sampledPixels(images);
+  const int64_t channels = images.size(1), width = blocksOf(channels).second, count = std::ssize(pixels);
+  const at::Tensor table = at::zeros({channels, kProducts + width}, at::kDouble),
+                   values = at::empty({width, count}, at::kDouble);
+  for (int64_t first = 0; first < channels; first += width) {
+    const at::Tensor block = values.narrow(0, 0, std::min(width, channels - first)),
+                     rows = table.narrow(0, first, block.size(0));
+    for (int64_t c = 0; c < block.size(0); ++c) {
+      std::ranges::copy(sampleChannel(images.const_data_ptr<float>() + (first + c) * images.stride(1), pixels,
+                                      block.data_ptr<double>() + c * count),
+                        rows.data_ptr<double>() + c * rows.stride(0));
+    }
+    rows.narrow(1, kProducts, block.size(0)).copy_(block.mm(block.t()));
   }
   return Covariance(table);
 }
