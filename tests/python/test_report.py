@@ -5,6 +5,7 @@ import json
 import math
 import zipfile
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from jitquant._base.calls import Sample
 from jitquant._base.errors import QuantizationError
 from jitquant._files.models import load_model, save_model
+from jitquant._judging import measure
 from jitquant._judging.comparison import Comparison
 from jitquant._judging.measure import latencies, saved_size
 from jitquant._judging.reference import Reference
@@ -188,3 +190,15 @@ def test_saved_size_is_the_size_of_the_file(tmp_path):
     module = torch.jit.script(layer)
     save_model(module, tmp_path / "model.pt")
     assert saved_size(module) == (tmp_path / "model.pt").stat().st_size
+
+
+def test_a_short_stall_does_not_decide_the_latency_of_a_slow_model(monkeypatch):
+    clock, stalls = [0.0], iter([0, 0, 0.4, 0.4])  # after the two calls that warm up
+
+    def slow(x):
+        clock[0] += 0.2 + next(stalls, 0)
+
+    monkeypatch.setattr(measure, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr(measure, "bound_method", lambda *_: slow)
+    (latency,) = latencies([torch.jit.script(nn.ReLU())], [Sample((ONES,))])["forward"]
+    assert latency == pytest.approx(200)

@@ -21,6 +21,8 @@ from jitquant._base.weights import require_room_to_save
 _WARM_UP_CALLS = 2  # the executor profiles the first call and optimizes in the second
 _TIMED_SAMPLES = 8
 _MIN_ROUNDS, _MAX_ROUNDS, _SECONDS = 3, 200, 1.0
+# A busy machine can spoil two rounds of three, so a slow model gets several times as long for more of them.
+_ENOUGH_ROUNDS, _TIMES_AS_LONG = 12, 4
 
 
 def saved_size(module: ScriptModule) -> int:
@@ -74,9 +76,10 @@ def _time_repeated(modules: Sequence[nn.Module], samples: Sequence[Sample], meth
         for module in running:
             for sample in [*before, *[timed[0]] * _WARM_UP_CALLS]:
                 _time(module, sample)
-        deadline = time.perf_counter() + _SECONDS
+        started = time.perf_counter()
         for turn in range(_MAX_ROUNDS):
-            if turn >= _MIN_ROUNDS and time.perf_counter() > deadline:
+            seconds = _SECONDS if turn >= _ENOUGH_ROUNDS else _TIMES_AS_LONG * _SECONDS
+            if turn >= _MIN_ROUNDS and time.perf_counter() - started > seconds:
                 break
             # A sample is repeated, since the first call with a new shape may build kernels.
             index = turn // _MIN_ROUNDS % len(timed)
