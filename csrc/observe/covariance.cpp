@@ -2,6 +2,8 @@
 
 #include <numbers>
 
+#include "runtime/arithmetic.h"
+
 namespace jitquant {
 namespace {
 
@@ -49,17 +51,26 @@ std::vector<Pixel> sampledPixels(const at::Tensor& images) {
   return pixels;
 }
 
-// Copies one channel's sampled values, and returns its columns of the table before the products.
-std::array<double, kProducts> sampleChannel(const float* channel, const std::vector<Pixel>& pixels,
-                                            double* values) {
-  std::array<double, kProducts> sums{};
+using Sums = std::array<double, kProducts>;  // the columns of a row before the products
+
+// The counts, which are the same for every channel.
+Sums countsOf(const std::vector<Pixel>& pixels) {
+  Sums counts{};
+  for (const Pixel& pixel : pixels) {
+    counts[kPixels] += 1;
+    for (int axis = 0; axis < 3; ++axis) counts[kPairs + axis] += pixel.neighbours[axis] != pixel.offset;
+  }
+  return counts;
+}
+
+// Copies one channel's sampled values, and returns `sums` with their terms added.
+Sums sampleChannel(const float* channel, const std::vector<Pixel>& pixels, Sums sums, double* values) {
   for (const Pixel& pixel : pixels) {
     const double value = *values++ = channel[pixel.offset];
-    sums[kPixels] += 1, sums[kValues] += value, sums[kSquaredValues] += value * value;
+    sums[kValues] += value, sums[kSquaredValues] += value * value;
 #pragma GCC unroll 3
     for (int axis = 0; axis < 3; ++axis) {
       const double difference = channel[pixel.neighbours[axis]] - value;
-      sums[kPairs + axis] += pixel.neighbours[axis] != pixel.offset;
       sums[kDifferences + axis] += difference * difference;
     }
   }
@@ -68,8 +79,8 @@ std::array<double, kProducts> sampleChannel(const float* channel, const std::vec
 
 // The number of blocks and their common width.
 std::pair<int64_t, int64_t> blocksOf(int64_t channels) {
-  const int64_t blocks = (channels - 1) / Covariance::kMaxBlockWidth + 1;
-  return {blocks, (channels - 1) / blocks + 1};
+  const int64_t blocks = runtime::ceilDiv(channels, Covariance::kMaxBlockWidth);
+  return {blocks, runtime::ceilDiv(channels, blocks)};
 }
 
 // From [channels, columns] to [blocks, width, columns].
@@ -83,6 +94,7 @@ at::Tensor inBlocks(const at::Tensor& rows, double padding) {
 
 Covariance Covariance::of(const at::Tensor& images) {
   const std::vector<Pixel> pixels = sampledPixels(images);
+  const Sums counts = countsOf(pixels);
   const int64_t channels = images.size(1), width = blocksOf(channels).second, count = std::ssize(pixels);
   const at::Tensor table = at::zeros({channels, kProducts + width}, at::kDouble),
                    values = at::empty({width, count}, at::kDouble);
@@ -91,7 +103,7 @@ Covariance Covariance::of(const at::Tensor& images) {
                      rows = table.narrow(0, first, block.size(0));
     for (int64_t c = 0; c < block.size(0); ++c) {
       std::ranges::copy(sampleChannel(images.const_data_ptr<float>() + (first + c) * images.stride(1), pixels,
-                                      block.data_ptr<double>() + c * count),
+                                      counts, block.data_ptr<double>() + c * count),
                         rows.data_ptr<double>() + c * rows.stride(0));
     }
     rows.narrow(1, kProducts, block.size(0)).copy_(block.mm(block.t()));
