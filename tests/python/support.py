@@ -208,6 +208,10 @@ def bag_qconfig(op="embedding_bag_byte"):
     return aq.QConfig(placeholder(dtype=torch.float, custom_op_name=op), placeholder(custom_op_name=op))
 
 
+def recipe_of(layers):
+    return {"format": "jitquant-recipe", "version": 1, "layers": layers}
+
+
 # Inputs, as lists of argument tuples
 
 

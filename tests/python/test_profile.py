@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from pipeline.tools import compiled
-from support import assert_identical, chain, fc, module, reloaded, run, script, unchanged
+from support import assert_identical, chain, fc, module, recipe_of, reloaded, run, script, unchanged
 from torch import Tensor, nn
 
 import jitquant
@@ -133,7 +133,7 @@ def test_only_what_runs_is_counted(backend):
 def test_names_survive_branches_that_were_moved_into_functions():
     names = [str(index) for index in range(60)]
     model, inputs = chain(*(fc() for _ in names)), [torch.randn(2, 8)]
-    recipe = {"format": "jitquant-recipe", "version": 1, "layers": dict.fromkeys(names, "per_row")}
+    recipe = recipe_of(dict.fromkeys(names, "per_row"))
     result = quantized(model, None, recipe=recipe)
     assert "branch_" in result.code
     layers = by_name(jitquant.profile(result, inputs))

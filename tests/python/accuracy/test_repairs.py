@@ -3,7 +3,7 @@
 import pytest
 import torch
 from pipeline.tools import checked, compiled, tensor_bytes, weighted
-from support import assert_close, assert_identical, chain, kernels, kinds, reloaded, run, sqnr
+from support import assert_close, assert_identical, chain, kernels, kinds, recipe_of, reloaded, run, sqnr
 from torch import nn
 
 import jitquant
@@ -21,7 +21,7 @@ def _without_gradients():
 
 
 def recipe(**layers):
-    return {"format": "jitquant-recipe", "version": 1, "layers": layers}
+    return recipe_of(layers)
 
 
 def uneven(channels, most):

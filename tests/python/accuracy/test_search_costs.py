@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from pipeline.tools import checked, compiled, tuned, weighted
-from support import chain, sqnr
+from support import chain, recipe_of, sqnr
 from torch import nn
 
 import jitquant
@@ -80,7 +80,7 @@ def test_a_convolution_that_clips_steps_to_per_row(backend):
 @pytest.mark.parametrize("precision", ["per_row", "weight_only"])
 def test_a_native_convolution_that_stepped_down_has_no_mean_error(precision):
     model, inputs = chain(nn.Conv2d(64, 64, 1)), [x + 3 for x in images(64, 32)]
-    recipe = {"format": "jitquant-recipe", "version": 1, "layers": {"0": precision}}
+    recipe = recipe_of({"0": precision})
     error = tuned(model, inputs, recipe=recipe, backend="native")(inputs[0]) - model(inputs[0])
     assert error.mean((0, 2, 3)).square().mean() < 0.1 * error.square().mean()
 

@@ -3,16 +3,12 @@
 import pytest
 import torch
 from pipeline.tools import compiled, ops_run, precisions, tensor_bytes, tracks, tuned
-from support import assert_close, chain, nodes, reloaded
+from support import assert_close, chain, nodes, recipe_of, reloaded
 from torch import nn
 
 import jitquant
 
 pytestmark = pytest.mark.usefixtures("untimed")
-
-
-def recipe(layers):
-    return {"format": "jitquant-recipe", "version": 1, "layers": layers}
 
 
 def stem():
@@ -28,7 +24,7 @@ def pictures(*shape):
 @pytest.mark.parametrize("precision", ["float", "weight_only"])
 def test_a_float_convolution_writes_channels_last(precision):
     model, inputs = stem(), pictures(2, 3, 16, 16)
-    result = tracks(model, tuned(model, inputs, recipe=recipe({"0": precision})), inputs, 30)
+    result = tracks(model, tuned(model, inputs, recipe=recipe_of({"0": precision})), inputs, 30)
     x = inputs[0][0]
     graph = result.graph.copy()
     pooled = next(node for node in nodes(graph) if node.kind() == "aten::max_pool2d").inputsAt(0)
@@ -69,7 +65,7 @@ def test_a_float_weight_that_other_code_reads_is_stored_once():
 def test_per_row_convolution(layer, size):
     model = compiled("y = self.a(x).relu(); return y, y.view(-1)", a=layer())
     inputs = pictures(2, 16, *size)
-    result = jitquant.quantize(model, inputs, recipe=recipe({"a": "per_row"}), min_sqnr=None)
+    result = jitquant.quantize(model, inputs, recipe=recipe_of({"a": "per_row"}), min_sqnr=None)
     assert precisions(result.module) == {"a": "per_row"}
     loaded = tracks(model, result.module, inputs, 30)
     tracks(model, result.qdq_module(), inputs, 30)
@@ -83,7 +79,7 @@ def test_per_row_convolution(layer, size):
 def test_a_grouped_convolution_cannot_be_per_row():
     with pytest.warns(UserWarning) as caught:
         result = tuned(
-            chain(nn.Conv2d(32, 32, 1, groups=2)), pictures(1, 32, 4, 4), recipe=recipe({"0": "per_row"})
+            chain(nn.Conv2d(32, 32, 1, groups=2)), pictures(1, 32, 4, 4), recipe=recipe_of({"0": "per_row"})
         )
     assert precisions(reloaded(result)) == {"0": "float"}
     assert any("neither grouped nor transposed" in str(warning.message) for warning in caught)

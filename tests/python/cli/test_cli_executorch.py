@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from cli_support import fails, mlp, save
-from support import module, sqnr, unchanged
+from support import module, recipe_of, sqnr, unchanged
 from test_cli_exports import quantize  # noqa: F401
 from torch import nn
 from torch.export import Dim
@@ -83,7 +83,7 @@ def test_int8_and_float_ops_side_by_side(untimed):
     images = [torch.randn(1, 8, 8, 8) for _ in range(8)]
     net = module(forward, shared=conv(), join=conv(16, 16), sound=nn.Conv1d(8, 8, 3))
     model = torch.jit.trace(net, images[0])
-    recipe = {"format": "jitquant-recipe", "version": 1, "layers": {"sound": "weight_only"}}
+    recipe = recipe_of({"sound": "weight_only"})
     qdq = jitquant.quantize(model, images, recipe=recipe, min_sqnr=None).qdq_module()
     with pytest.warns(UserWarning, match="1 quantized layer is float in the ExecuTorch file"), unchanged(qdq):
         delegation = jitquant.export_executorch(qdq, images[0], "out.pte")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from pipeline.tools import checked, tensor_bytes, weighted
-from support import assert_close, chain, kernels, reloaded, run, script, unchanged
+from support import assert_close, chain, kernels, recipe_of, reloaded, run, script, unchanged
 from torch import Tensor, nn
 from torch.ao.quantization import default_per_channel_qconfig
 
@@ -93,12 +93,9 @@ def test_skip_and_recipes_cover_all_methods_unless_named_apart(speech):
             name for name, kind in weighted(checked(speech, inputs, **options)[1]).items() if kind == "float"
         }
 
-    def recipe(layers):
-        return {"format": "jitquant-recipe", "version": 1, "layers": layers}
-
     both = {"encoder.0", "encode/encoder.0"}
-    assert in_float(skip="encoder.0") == in_float(recipe=recipe({"encoder.0": "float"})) == both
-    assert in_float(recipe=recipe({"encoder.0": "float", "encode/encoder.0": "static"})) == {"encoder.0"}
+    assert in_float(skip="encoder.0") == in_float(recipe=recipe_of({"encoder.0": "float"})) == both
+    assert in_float(recipe=recipe_of({"encoder.0": "float", "encode/encoder.0": "static"})) == {"encoder.0"}
 
 
 @pytest.mark.parametrize(

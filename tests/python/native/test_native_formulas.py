@@ -3,7 +3,7 @@
 import pytest
 import torch
 from pipeline.tools import compiled, precisions
-from support import assert_close, batches, chain, kinds, reloaded, run
+from support import assert_close, batches, chain, kinds, recipe_of, reloaded, run
 from torch import nn
 
 from native.tools import calls, native, torch_ops, traced
@@ -108,7 +108,7 @@ def test_layers_that_multiply_floats_run_in_the_runtime(precision):
     model = chain(
         nn.Conv1d(8, 8, 3, groups=8), nn.Conv1d(8, 6, 3, groups=2), nn.Linear(60, 9), nn.Linear(9, 5)
     )
-    recipe = {"format": "jitquant-recipe", "version": 1, "layers": dict.fromkeys("012", precision)}
+    recipe = recipe_of(dict.fromkeys("012", precision))
     result = native(model, batches(2, 8, 64), 30, recipe=recipe)
     assert [precisions(result)[name] for name in "012"] == [precision] * 3
     assert calls(result) == {"conv": 2, "linear": 2}

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from pipeline.tools import compiled, precisions, tensor_bytes, tuned
-from support import chain, reloaded, sqnr
+from support import chain, recipe_of, reloaded, sqnr
 from torch import nn
 
 pytestmark = pytest.mark.usefixtures("untimed")
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.usefixtures("untimed")
 
 def rounded(model, inputs, precision="weight_only"):
     names = precisions(tuned(model, inputs, backend="native"))
-    recipe = {"format": "jitquant-recipe", "version": 1, "layers": dict.fromkeys(names, precision)}
+    recipe = recipe_of(dict.fromkeys(names, precision))
     return reloaded(tuned(model, inputs, backend="native", recipe=recipe))
 
 

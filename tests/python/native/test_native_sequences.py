@@ -3,7 +3,18 @@
 import pytest
 import torch
 from pipeline.tools import compiled, precisions, tensor_bytes, tracks, tuned
-from support import assert_close, assert_identical, bag_inputs, batches, chain, fc, kinds, rows, run
+from support import (
+    assert_close,
+    assert_identical,
+    bag_inputs,
+    batches,
+    chain,
+    fc,
+    kinds,
+    recipe_of,
+    rows,
+    run,
+)
 from torch import nn
 
 import jitquant
@@ -61,7 +72,7 @@ def test_the_search_steps_four_bits_up_to_eight():
 
 
 def test_a_recipe_can_name_four_bits():
-    recipe = {"format": "jitquant-recipe", "version": 1, "layers": {"1": "int4"}}
+    recipe = recipe_of({"1": "int4"})
     model = chain(nn.Linear(64, 64), nn.Linear(64, 64))
     assert precisions(native(model, batches(4, 64), 18, recipe=recipe)) == {"0": "per_row", "1": "int4"}
     with pytest.warns(UserWarning, match="not int4 as the recipe asks"):
@@ -83,7 +94,7 @@ def test_a_tied_table_and_head_are_stored_once():
 def test_bags(mode, precision, min_sqnr):
     bag = nn.EmbeddingBag(10, 18, mode=mode, padding_idx=3)
     model = compiled("return self.bag(x, offsets)", "x, offsets", bag=bag)
-    recipe = {"format": "jitquant-recipe", "version": 1, "layers": {"bag": precision}}
+    recipe = recipe_of({"bag": precision})
     result = native(model, bag_inputs((0, 4, 4, 9)), min_sqnr, recipe=recipe)
     assert calls(result) == {"embedding_bag": 1}
     for indices, offsets in (([10], [0]), ([-1], [0]), ([1, 2], [1]), ([1, 2], [0, 3])):
@@ -176,7 +187,7 @@ def test_cells(kind):
 
 def test_weight_only_needs_no_quantized_tensor():
     model = chain(nn.Conv1d(4, 64, 3), nn.Linear(62, 64))
-    recipe = {"format": "jitquant-recipe", "version": 1, "layers": {"0": "weight_only", "1": "weight_only"}}
+    recipe = recipe_of({"0": "weight_only", "1": "weight_only"})
     with torch.profiler.profile() as profile:
         result = native(model, batches(2, 4, 64), 35, recipe=recipe)
     assert precisions(result) == {"0": "weight_only", "1": "weight_only"}

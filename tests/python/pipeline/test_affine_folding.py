@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from support import assert_close, batches, bn, chain, conv, fc, images, kinds, module, rows, run
+from support import assert_close, batches, bn, chain, conv, fc, images, kinds, module, recipe_of, rows, run
 from torch import nn
 
 import jitquant
@@ -54,7 +54,7 @@ def test_a_frozen_batch_norm(backend, traced):
 def test_folded_layers_keep_their_names_in_recipes(backend):
     model = compiled("y = self.a(x) * self.c + self.c\nreturn y * self.b(y)", c=channels(8))
     layers = {":mul": "static", ":add": "float", ":mul#2": "float"}
-    recipe = {"format": "jitquant-recipe", "version": 1, "layers": layers}
+    recipe = recipe_of(layers)
     result = jitquant.quantize(model, rows(), backend=backend, recipe=recipe, skip=[":add"], min_sqnr=None)
     assert list(result.report.recipe["layers"]) == ["a", "b", ":mul#2"]
 

@@ -4,7 +4,7 @@ import inspect
 
 import pytest
 import torch
-from support import reloaded
+from support import recipe_of, reloaded
 from torch import nn
 
 import jitquant
@@ -39,10 +39,6 @@ def frozen(form):
     return torch.jit.freeze(model) if form == "in memory" else reloaded(torch.jit.freeze(model))
 
 
-def recipe(layers):
-    return {"format": "jitquant-recipe", "version": 1, "layers": layers}
-
-
 @pytest.mark.parametrize("form", NAMES)
 def test_new_and_old_names_select_the_same_layers(form):
     model, names = frozen(form), NAMES[form]
@@ -50,8 +46,8 @@ def test_new_and_old_names_select_the_same_layers(form):
     saved = NAMES["scripted"] if form == "in memory" else names
     for name in {names[1], saved[1], OLD[1]}:
         assert precisions(jitquant.quantize(model, skip=name).module) == want
-        assert precisions(jitquant.quantize(model, recipe=recipe({name: "float"})).module) == want
-    old_recipe = recipe(dict(zip(OLD, want.values(), strict=True)))
+        assert precisions(jitquant.quantize(model, recipe=recipe_of({name: "float"})).module) == want
+    old_recipe = recipe_of(dict(zip(OLD, want.values(), strict=True)))
     assert precisions(jitquant.quantize(model, recipe=old_recipe).module) == want
     assert list(precisions(jitquant.quantize(model, skip=":linear#*").module).values()).count("float") == 3
 
@@ -68,4 +64,4 @@ def test_a_path_covers_the_layers_below_it():
 
 def test_two_names_of_one_layer_must_agree():
     with pytest.raises(jitquant.QuantizationError, match="'head' and ':linear#3', which are one layer"):
-        jitquant.quantize(frozen("in memory"), recipe=recipe({"head": "dynamic", ":linear#3": "float"}))
+        jitquant.quantize(frozen("in memory"), recipe=recipe_of({"head": "dynamic", ":linear#3": "float"}))

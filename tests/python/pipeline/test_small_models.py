@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from support import assert_close, assert_identical, chain, kernels, reloaded
+from support import assert_close, assert_identical, chain, kernels, recipe_of, reloaded
 from torch import nn
 
 import jitquant
@@ -57,7 +57,7 @@ def test_what_is_asked_for_is_given():
     model, x = mlp(32, 32, 32), torch.randn(1, 1024, 32)
     assert quantized(model, x, mode="dynamic")[1] == ["dynamic"] * 2
     assert quantized(model, x, backend="native")[1] == ["per_row"] * 2
-    recipe = {"format": "jitquant-recipe", "version": 1, "layers": {"0": "per_row"}}
+    recipe = recipe_of({"0": "per_row"})
     assert quantized(model, x, recipe=recipe)[1] == ["per_row", "weight_only"]
 
 
