@@ -17,6 +17,7 @@ enum class DtypeRule {
   Promoted,   // the widest of the operands'
   Quotient,   // the same if that is float32
   Bool,       // whatever the operands are
+  Index,      // int64
   Requested,  // the argument `dtype`
 };
 
@@ -48,6 +49,7 @@ DtypeRule dtypeRuleOf(Node* node) {
           "sub", "where"});
     rows(DtypeRule::Quotient, {"addcdiv", "div", "lerp", "true_divide"});
     rows(DtypeRule::Bool, {"eq", "ge", "gt", "le", "logical_and", "logical_not", "logical_or", "lt", "ne"});
+    rows(DtypeRule::Index, {"argmax", "argmin"});
     rows(DtypeRule::Requested, {"arange", "empty", "full", "ones", "to", "zeros"});
     rows(DtypeRule::Second, {"type_as"});
     // clang-format on
@@ -142,6 +144,8 @@ std::optional<at::ScalarType> inferDtype(Node* node, Shapes& shapes) {
       return onlyFloat32(promotedDtype(node, shapes));
     case DtypeRule::Bool:
       return at::kBool;
+    case DtypeRule::Index:
+      return at::kLong;
     default:
       break;
   }

@@ -265,7 +265,6 @@ Known flattened(Node* node, Shapes& shapes) {
   if (node->inputs().size() != 3) return std::nullopt;
   Known extents = likeFirst(node, shapes);
   const auto start = wholeNumber(node->input(1), shapes);
-  constexpr int64_t kMaxRank = 64;
   if (!extents && start >= 0 && start < kMaxRank && wholeNumber(node->input(2), shapes) == -1) {
     extents.emplace();
     for (int64_t dim = 0; dim < *start; ++dim) extents->push_back(shapes.sizeOf(node->input(0), dim));

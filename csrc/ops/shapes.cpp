@@ -200,7 +200,6 @@ void Shapes::visitRankCheck(Node* branch) {
     return;
   Value* tensor = test->input(0)->node()->input();
   const auto rank = extentOf(test->input(1));
-  constexpr int64_t kMaxRank = 64;
   if (rank && rank->number() && rank->factor <= kMaxRank && !aliasing.isPinned(tensor) &&
       !extentsOf(tensor) && tensor->node()->owningBlock() == branch->owningBlock())
     extents_[tensor->unique()] = extentsAtRank(tensor, rank->factor);

@@ -7,6 +7,9 @@
 
 namespace jitquant {
 
+// No tensor has more dimensions.
+constexpr int64_t kMaxRank = 64;
+
 // A size: a number times some unknown sizes.
 struct Extent {
   int64_t factor = 1;

@@ -25,9 +25,11 @@ Value* unchangedInput(Node* node, const Aliasing& aliasing, StaticValues& static
   if (!isWholeSlice(node, statics)) return nullptr;
   // A slice is a tensor of its own, whose shape can be changed in place.
   Value* slice = node->output();
-  const bool isSeen = aliasing.isWritten(slice) || aliasing.isPinned(slice) || aliasing.isReturned(slice) ||
-                      aliasing.isStored(slice);
-  return isSeen ? nullptr : node->input(0);
+  if (aliasing.isWritten(slice) || aliasing.isPinned(slice)) return nullptr;
+  const bool isOnlyIndexed = std::ranges::all_of(
+      slice->uses(), [](const Use& use) { return isAnyOf(use.user, {"aten::select", "aten::slice"}); });
+  return isOnlyIndexed || !(aliasing.isReturned(slice) || aliasing.isStored(slice)) ? node->input(0)
+                                                                                    : nullptr;
 }
 
 }  // namespace

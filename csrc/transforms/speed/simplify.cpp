@@ -2,6 +2,7 @@
 
 #include "ir/builder.h"
 #include "ops/shape_rules.h"
+#include "transforms/speed/selections.h"
 #include "transforms/speed/speed.h"
 #include "transforms/speed/views.h"
 #include "transforms/writes.h"
@@ -177,6 +178,7 @@ void simplifyFloatOps(Program& program, Layers& layers, StaticValues& statics) {
     removeUnreadOps(graph, index);
     shareIndexComputations(graph, statics, isQuantized);
     removeUnreadOps(graph, index);
+    hoistSelections(graph, statics);
   }
 }
 

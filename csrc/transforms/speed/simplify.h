@@ -7,8 +7,8 @@
 
 namespace jitquant {
 
-// All of the rewrites below and of views.h, on each method that has a quantized layer. A float layer that
-// they make needless is left without a node.
+// All of the rewrites below, of views.h and of selections.h, on each method that has a quantized layer. A
+// float layer that they make needless is left without a node.
 void simplifyFloatOps(Program& program, Layers& layers, StaticValues& statics);
 
 // The rewrites only point readers at other values. They leave a node alone if `isKept` says so.
