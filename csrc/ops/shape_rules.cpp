@@ -10,16 +10,6 @@ namespace {
 
 using Known = std::optional<Extents>;
 
-std::optional<int64_t> wholeNumber(Value* value, Shapes& shapes) {
-  const auto known = value && !shapes.statics.isLate(value) ? shapes.statics.get(value) : std::nullopt;
-  if (known && known->isBool()) return known->toBool();
-  return known && known->isInt() ? std::optional(known->toInt()) : std::nullopt;
-}
-
-std::optional<std::vector<int64_t>> wholeNumbers(Value* value, Shapes& shapes) {
-  return value && !shapes.statics.isLate(value) ? shapes.statics.ints(value) : std::nullopt;
-}
-
 std::optional<size_t> indexIn(size_t rank, std::optional<int64_t> dim) {
   const auto count = static_cast<int64_t>(rank);
   return dim && *dim >= -count && *dim < count ? std::optional<size_t>((*dim + count) % count) : std::nullopt;
@@ -90,13 +80,6 @@ Known broadcastExtents(const Known& first, const Known& second, Shapes& shapes) 
                                             : shapes.functionOf("broadcast", {own, other});
   }
   return result;
-}
-
-// The elements of a list that is spelled out for its reader alone.
-std::optional<std::vector<Value*>> elementsOf(Value* list) {
-  return list->node()->kind() == prim::ListConstruct && soleUser(list)
-             ? std::optional(list->node()->inputs().vec())
-             : std::nullopt;
 }
 
 // The rules.
@@ -234,12 +217,9 @@ Known withOtherLength(Node* node, Shapes& shapes) {
 }
 
 Known sliced(Node* node, Shapes& shapes) {
-  constexpr int64_t kOpenEnd = std::numeric_limits<int64_t>::max();
   return withDim(node, shapes, [&](const Extent& size) -> Extents {
-    const auto start = node->input(2)->mustBeNone() ? 0 : wholeNumber(node->input(2), shapes);
-    const auto end = node->input(3)->mustBeNone() ? kOpenEnd : wholeNumber(node->input(3), shapes);
-    const auto step = wholeNumber(node->input(4), shapes);
-    if (start == 0 && step == 1 && (end == kOpenEnd || shapes.extentOf(node->input(3)) == size))
+    const auto [start, end, step] = boundsOfSlice(node, shapes);
+    if (start == 0 && step == 1 && (end == SliceBounds::kOpenEnd || shapes.extentOf(node->input(3)) == size))
       return {size};
     if (!start || !end || !step || *step < 1) return {shapes.unknown()};
     if (!size.number()) return {shapes.functionOf(c10::str("slice ", *start, " ", *end, " ", *step), {size})};
@@ -510,6 +490,28 @@ SizeRule sizeRuleOf(Node* node) {
 }
 
 }  // namespace
+
+std::optional<int64_t> wholeNumber(Value* value, Shapes& shapes) {
+  const auto known = value && !shapes.statics.isLate(value) ? shapes.statics.get(value) : std::nullopt;
+  if (known && known->isBool()) return known->toBool();
+  return known && known->isInt() ? std::optional(known->toInt()) : std::nullopt;
+}
+
+std::optional<std::vector<int64_t>> wholeNumbers(Value* value, Shapes& shapes) {
+  return value && !shapes.statics.isLate(value) ? shapes.statics.ints(value) : std::nullopt;
+}
+
+std::optional<std::vector<Value*>> elementsOf(Value* list) {
+  return list->node()->kind() == prim::ListConstruct && soleUser(list)
+             ? std::optional(list->node()->inputs().vec())
+             : std::nullopt;
+}
+
+SliceBounds boundsOfSlice(Node* slice, Shapes& shapes) {
+  return {slice->input(2)->mustBeNone() ? 0 : wholeNumber(slice->input(2), shapes),
+          slice->input(3)->mustBeNone() ? SliceBounds::kOpenEnd : wholeNumber(slice->input(3), shapes),
+          wholeNumber(slice->input(4), shapes)};
+}
 
 std::string plainOpName(Node* node) {
   if (!node->kind().is_aten() || !node->maybeSchema()) return "";

@@ -38,11 +38,9 @@ bool worksAlongLastDim(Node* node, Shapes& shapes) {
   if (!reduces && !isAnyOf(node, {"aten::softmax", "aten::log_softmax", "aten::glu", "aten::slice",
                                   "aten::narrow", "aten::chunk", "aten::split", "aten::split_with_sizes"}))
     return false;
-  Value *dim = argument(node, "dim"), *keepsDim = argument(node, "keepdim");
-  if (!dim || shapes.statics.isLate(dim) ||
-      (reduces && !(keepsDim && torch::jit::constant_as<bool>(keepsDim) == true)))
-    return false;
-  const auto dims = shapes.statics.ints(dim);
+  Value* keepsDim = argument(node, "keepdim");
+  if (reduces && !(keepsDim && torch::jit::constant_as<bool>(keepsDim) == true)) return false;
+  const auto dims = wholeNumbers(argument(node, "dim"), shapes);
   return dims && dims->size() == 1 &&
          (dims->front() == -1 || dims->front() + 1 == shapes.rankOf(node->input(0)));
 }

@@ -1,6 +1,7 @@
 #include "transforms/speed/selections.h"
 
 #include "ir/builder.h"
+#include "ops/shape_rules.h"
 #include "ops/table.h"
 #include "ops/traits.h"
 #include "transforms/speed/row_wise.h"
@@ -37,27 +38,20 @@ struct Hoisting {
   std::vector<Use> mayBroadcast = {};  // the entries that may have other rows than the first
 };
 
-std::optional<int64_t> fixedInt(Value* value, StaticValues& statics) {
-  const auto known = statics.isLate(value) ? std::nullopt : statics.get(value);
-  return known && known->isInt() ? std::optional(known->toInt()) : std::nullopt;
-}
-
 // x[:, 1:] and x[:, :-1] keep so many rows that copying them would cost more than it saves.
-bool onlyTrimsEnds(Node* slice, StaticValues& statics) {
-  const auto start = slice->input(2)->mustBeNone() ? 0 : fixedInt(slice->input(2), statics);
-  const auto end = slice->input(3)->mustBeNone() ? -1 : fixedInt(slice->input(3), statics);
-  return start >= 0 && end && (*end < 0 || *end == std::numeric_limits<int64_t>::max()) &&
-         fixedInt(slice->input(4), statics) == 1;
+bool onlyTrimsEnds(Node* slice, Shapes& shapes) {
+  const auto [start, end, step] = boundsOfSlice(slice, shapes);
+  return start >= 0 && end && (*end < 0 || *end == SliceBounds::kOpenEnd) && step == 1;
 }
 
 // x[arange(batch), position] takes a row of each sample. Other indices may ask for more rows than there are.
 std::optional<int64_t> lastDimOfIndexing(Node* index, Shapes& shapes) {
-  Node* list = index->input(1)->node();
+  const auto indices = elementsOf(index->input(1));
   const auto isPosition = [&](Value* tensor) { return shapes.dtypeOf(tensor) == at::kLong; };
-  if (list->kind() != prim::ListConstruct || !soleUser(list->output()) || list->inputs().size() < 2 ||
-      !is(list->input(0)->node(), "aten::arange") || !std::ranges::all_of(list->inputs(), isPosition))
+  if (!indices || indices->size() < 2 || !is(indices->front()->node(), "aten::arange") ||
+      !std::ranges::all_of(*indices, isPosition))
     return std::nullopt;
-  return std::ssize(list->inputs()) - 1;
+  return std::ssize(*indices) - 1;
 }
 
 // The innermost dimension of which the node keeps a part, as the node counts it.
@@ -66,8 +60,8 @@ std::optional<int64_t> selectedDim(Node* node, Shapes& shapes) {
       !isTensor(node->input(0)))
     return std::nullopt;
   if (is(node, "aten::index")) return lastDimOfIndexing(node, shapes);
-  if (is(node, "aten::slice") && onlyTrimsEnds(node, shapes.statics)) return std::nullopt;
-  return fixedInt(node->input(1), shapes.statics);
+  if (is(node, "aten::slice") && onlyTrimsEnds(node, shapes)) return std::nullopt;
+  return wholeNumber(node->input(1), shapes);
 }
 
 bool Selection::extend(Node* node, Shapes& shapes) {
