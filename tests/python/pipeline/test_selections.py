@@ -6,7 +6,7 @@ import re
 
 import pytest
 import torch
-from support import batches, fc, module, recipe_of
+from support import batches, fc, kinds, module, recipe_of
 from torch import nn
 
 import jitquant
@@ -37,8 +37,8 @@ def rows_multiplied(model, *args):
     return [math.prod(shape[:-1]) for shape in shapes]
 
 
-def rows_after_quantizing(model, backend, inputs=None, others=(), **options):
-    inputs = inputs or sequences()
+def rows_after_quantizing(model, backend, others=(), **options):
+    inputs = sequences()
     result = tracks(model, tuned(model, inputs, backend=backend, **options), [*inputs, *others])
     return rows_multiplied(result, *inputs[0])
 
@@ -206,11 +206,12 @@ def test_a_classifier_on_its_first_token(backend, form, norm_first):
 
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, norm_first=norm_first)
     eager = module(forward, encoder=nn.TransformerEncoder(layer, 2, enable_nested_tensor=False))
-    model = (
-        torch.jit.trace(eager, sequences()[0], check_trace=False)
-        if form == "traced"
-        else torch.jit.script(eager)
-    )
+    if form == "scripted":
+        model = torch.jit.script(eager)
+    else:
+        with torch.set_grad_enabled(form == "traced"):
+            model = torch.jit.trace(eager, sequences()[0], check_trace=False)
+        assert ("aten::_transformer_encoder_layer_fwd" in kinds(model)) == (form != "traced")
     rows = rows_after_quantizing(model, backend, others=batches(2, 7, 8))
     assert rows[:5] == [ALL] * 5
     assert rows[-3:] == [BATCH] * 3
